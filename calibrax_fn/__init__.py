@@ -1,0 +1,101 @@
+"""Deep metric learning for JAX, as pure functions over pytrees."""
+
+from calibrax_fn.geometry.distances import cosine_similarity, pairwise_distances
+from calibrax_fn.geometry.masks import pair_masks
+from calibrax_fn.geometry.reductions import reduce_terms
+from calibrax_fn.geometry.vectors import normalize
+from calibrax_fn.losses.average_precision import (
+    gsap_from_similarity,
+    gsap_loss,
+    smooth_ap_from_similarity,
+    smooth_ap_loss,
+)
+from calibrax_fn.losses.classes import class_logits
+from calibrax_fn.losses.contrastive import (
+    contrastive_from_similarity,
+    contrastive_loss,
+    siglip_from_similarity,
+    siglip_loss,
+)
+from calibrax_fn.losses.freezing import Frozen, freeze, trainable_mask, unfreeze
+from calibrax_fn.losses.ntxent import (
+    ntxent_from_similarity,
+    ntxent_loss,
+    supcon_from_similarity,
+    supcon_loss,
+)
+from calibrax_fn.losses.params import (
+    LinearHead,
+    LogitScale,
+    Proxies,
+    init_linear_head,
+    init_logit_scale,
+    init_proxies,
+    init_subcenters,
+)
+from calibrax_fn.losses.proxy import proxy_anchor_loss, proxy_nca_loss
+from calibrax_fn.losses.softmax import (
+    arcface_loss,
+    cosface_loss,
+    softmax_loss,
+    subcenter_arcface_loss,
+)
+from calibrax_fn.losses.transforms import Combined, combined_loss, init_combined, mined_loss
+from calibrax_fn.losses.triplet import (
+    triplet_from_similarity,
+    triplet_loss,
+    triplet_margin_from_similarity,
+    triplet_margin_loss,
+)
+from calibrax_fn.miners.mined import MinedIndices
+from calibrax_fn.miners.triplets import mine_batch_hard, mine_hard_negatives, mine_semihard
+
+__all__ = [
+    "Combined",
+    "Frozen",
+    "LinearHead",
+    "LogitScale",
+    "MinedIndices",
+    "Proxies",
+    "arcface_loss",
+    "class_logits",
+    "combined_loss",
+    "contrastive_from_similarity",
+    "contrastive_loss",
+    "cosface_loss",
+    "cosine_similarity",
+    "freeze",
+    "gsap_from_similarity",
+    "gsap_loss",
+    "init_combined",
+    "init_linear_head",
+    "init_logit_scale",
+    "init_proxies",
+    "init_subcenters",
+    "mine_batch_hard",
+    "mine_hard_negatives",
+    "mine_semihard",
+    "mined_loss",
+    "normalize",
+    "ntxent_from_similarity",
+    "ntxent_loss",
+    "pair_masks",
+    "pairwise_distances",
+    "proxy_anchor_loss",
+    "proxy_nca_loss",
+    "reduce_terms",
+    "siglip_from_similarity",
+    "siglip_loss",
+    "smooth_ap_from_similarity",
+    "smooth_ap_loss",
+    "softmax_loss",
+    "subcenter_arcface_loss",
+    "supcon_from_similarity",
+    "supcon_loss",
+    "trainable_mask",
+    "triplet_from_similarity",
+    "triplet_loss",
+    "triplet_margin_from_similarity",
+    "triplet_margin_loss",
+    "unfreeze",
+]

@@ -1,0 +1,1 @@
+"""What every public function promises about its input: types, ranges, dtypes and placement."""

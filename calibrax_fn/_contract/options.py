@@ -1,0 +1,87 @@
+"""The values that each option may take.
+
+A check takes an option's name and value and returns the value to use. A wrong value raises when it
+is concrete. Under tracing nothing can raise without a host callback, so it becomes NaN.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is unknown until a compiled program runs."""
+    return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def number(wanted: str, holds: Callable[[Any], Any]) -> Check:
+    """A check of a number or an array of numbers, which `holds` must pass one by one."""
+
+    def check(name: str, value: Any) -> Any:
+        if is_traced(value):
+            value = value.astype(float) if jnp.issubdtype(value.dtype, jnp.integer) else value
+            return value * jnp.where(holds(value), 1.0, jnp.nan).astype(value.dtype)
+        concrete = np.asarray(value, np.float64)
+        wrong = concrete[~holds(concrete)]
+        if wrong.size:
+            raise ValueError(f"`{name}` must be {wanted}, but got {wrong[0]:g}.")
+        return float(concrete) if concrete.ndim == 0 else concrete
+
+    return check
+
+
+def one_of(*choices: Any) -> Check:
+    """A check that the value is among `choices`."""
+
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise ValueError(f"`{name}` must be one of {listed}, but got {value!r}.")
+        return value
+
+    return check
+
+
+def at_least(lowest: int) -> Check:
+    """A check of a size, which fixes a shape and so cannot be traced. `None` passes."""
+
+    def check(name: str, value: Any) -> int | None:
+        if is_traced(value):
+            raise TypeError(f"`{name}` fixes a shape, so it must be static, but it is traced.")
+        if value is not None and value < lowest:
+            raise ValueError(f"`{name}` must be at least {lowest}, but got {value}.")
+        return None if value is None else int(value)
+
+    return check
+
+
+size = at_least(1)
+finite = number("finite", lambda x: abs(x) < math.inf)
+positive = number("positive and finite", lambda x: (x > 0) & (x < math.inf))
+non_negative = number("non-negative and finite", lambda x: (x >= 0) & (x < math.inf))
+fraction = number("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+angle = number("in radians, not degrees: at least 0 and below π", lambda x: (x >= 0) & (x < np.pi))
+
+
+def _precision(name: str, value: Any) -> Any:
+    named = one_of("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+    return value if isinstance(value, jax.lax.Precision) else named(name, value)
+
+
+# The same word means the same thing everywhere, so checks go by the option's name.
+CHECKS: dict[str, Check] = {
+    "chunk_size": size,
+    "distance": one_of("euclidean", "l2", "l2_squared", "cosine"),
+    "margin": finite,
+    "max_positives": size,
+    "precision": _precision,
+    "reduction": one_of("mean", "sum", "none"),
+    "scale": positive,
+    "temperature": positive,
+}

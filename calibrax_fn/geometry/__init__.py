@@ -1,0 +1,1 @@
+"""Vectors, distances, masks, reductions, and walking a score matrix in blocks of rows."""

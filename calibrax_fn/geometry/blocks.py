@@ -1,0 +1,118 @@
+"""Walking a score matrix a block of rows at a time, so that memory is `O(block · columns)`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Integer, PyTree
+
+from calibrax_fn._contract.placement import varying_like
+from calibrax_fn.geometry.fused import with_fused_gradient
+
+Carry = TypeVar("Carry")
+
+# Enough scores to keep two cores busy, few enough to stay in cache.
+_BLOCK_SCORES = 3 * 2**19
+# Fewer rows than this leave the products waiting for memory.
+_LEAST_ROWS = 64
+
+
+class Block(NamedTuple):
+    """Some rows of a score matrix. A pair that is neither positive nor negative is not valid."""
+
+    scores: Float[Array, "rows columns"]
+    positive: Bool[Array, "rows columns"]
+    negative: Bool[Array, "rows columns"]
+    anchors: Integer[Array, "rows"]
+
+
+class ScoreMatrix(eqx.Module):
+    """A matrix that is computed on demand: `read(some of rows, shared)` is a `Block`.
+
+    Every leaf of `rows` has one entry per row. Rows of zeros must read as rows with no valid pair,
+    because they fill the last block.
+    """
+
+    read: Callable[[Any, Any], Block] = eqx.field(static=True)
+    shape: tuple[int, int] = eqx.field(static=True)
+    rows: PyTree
+    shared: PyTree
+
+
+Formula: TypeAlias = Callable[[Block, Any], Any]
+
+
+def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:
+    """The rows as `(blocks, rows of a block, ...)`, in blocks as even as can be."""
+    height, width = matrix.shape
+    count = -(-height // (most or max(_LEAST_ROWS, _BLOCK_SCORES // width)))
+    size = -(-height // count)
+
+    def stack(x: Array) -> Array:
+        padding = [(0, count * size - height)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(count, size, *x.shape[1:])
+
+    return jax.tree.map(stack, matrix.rows)
+
+
+def map_blocks(
+    formula: Formula, matrix: ScoreMatrix, options: PyTree, chunk_size: int | None = None
+) -> PyTree:
+    """`formula(block, options)` for all rows. Its gradient computes each block a second time."""
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def one(rows: PyTree) -> PyTree:
+        return formula(matrix.read(rows, matrix.shared), options)
+
+    stacked = jax.lax.map(one, _stacked_rows(matrix, chunk_size))
+    return jax.tree.map(lambda x: jnp.concatenate(x)[: matrix.shape[0]], stacked)
+
+
+def fold_blocks(
+    step: Callable[[Carry, Block], Carry], start: Carry, matrix: ScoreMatrix, chunk_size: int | None
+) -> Carry:
+    """Pass a carry through `step` with each block in turn."""
+
+    def one(carry: Carry, rows: PyTree) -> tuple[Carry, None]:
+        return step(carry, matrix.read(rows, matrix.shared)), None
+
+    return jax.lax.scan(one, varying_like(start, matrix), _stacked_rows(matrix, chunk_size))[0]
+
+
+def sum_blocks(
+    formula: Formula, matrix: ScoreMatrix, options: PyTree, chunk_size: int | None = None
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Add up the `(totals, counts)` that `formula(block, options)` gives for each row.
+
+    The gradient of the total is formed while each block is in cache, and no block is kept.
+    """
+    read = matrix.read
+
+    def one(rows: PyTree, common: PyTree) -> tuple[Array, Array]:
+        shared, options = common
+        totals, counts = formula(read(rows, shared), options)
+        return totals.sum(), counts.sum(dtype=totals.dtype)
+
+    def value(operands: PyTree) -> tuple[Array, Array]:
+        stacked, common = operands
+        totals, counts = jax.lax.map(lambda rows: one(rows, common), stacked)
+        return totals.sum(), counts.sum()
+
+    def value_and_grad(moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, Array], PyTree]:
+        def step(common_grad: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+            def total(arrays: PyTree) -> tuple[Array, Array]:
+                return one(*eqx.combine(arrays, (rows[1], fixed[1])))
+
+            result, grads = jax.value_and_grad(total, has_aux=True)((rows[0], moving[1]))
+            return jax.tree.map(jnp.add, common_grad, grads[1]), (result, grads[0])
+
+        zeros = jax.tree.map(jnp.zeros_like, moving[1])
+        common_grad, ((totals, counts), row_grad) = jax.lax.scan(step, zeros, (moving[0], fixed[0]))
+        return (totals.sum(), counts.sum()), (row_grad, common_grad)
+
+    operands = _stacked_rows(matrix, chunk_size), (matrix.shared, options)
+    if len(jax.tree.leaves(operands[0])[0]) == 1:
+        return one(matrix.rows, operands[1])
+    return with_fused_gradient(value, value_and_grad, varying_like(operands, operands))

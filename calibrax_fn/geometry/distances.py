@@ -1,0 +1,135 @@
+"""Cosine similarity and the four distances, all from inner products."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Real
+
+from calibrax_fn._contract.entry import compiled_entry
+from calibrax_fn._contract.placement import varying_like
+from calibrax_fn._contract.types import AnyArray, Function, Precision
+from calibrax_fn.geometry.products import gram, inner_products
+from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
+
+# Beside the distances, a measure may be this, the cosine similarity.
+SIMILARITY = "similarity"
+
+
+def to_points(
+    measure: str, *sets: Float[Array, "_ dim"], where: Bool[Array, "_"] | None = None
+) -> list[Float[Array, "_ dim"]]:
+    """The vectors whose inner products give `measure`. `where` marks the last set's real rows."""
+    dtype = working_dtype(*sets)
+    if measure == "euclidean":
+        centre = rough_centre(sets[-1].astype(dtype), where)
+        return [x.astype(dtype) - centre for x in sets]
+    return [normalize(x.astype(dtype)) for x in sets]
+
+
+def from_products(
+    measure: str,
+    products: Float[Array, "rows columns"],
+    rows: Float[Array, "rows dim"],
+    columns: Float[Array, "dim columns"],
+    needed: Bool[Array, "#rows #columns"],
+) -> Float[Array, "rows columns"]:
+    """`measure` between points, given their products. It is accurate wherever it is `needed`."""
+    if measure == SIMILARITY:
+        return products
+    if measure == "cosine":
+        return 1 - products
+    size = jnp.square(rows).sum(1, keepdims=True) + jnp.square(columns).sum(0, keepdims=True)
+    squared = size - 2 * products
+    if measure == "l2_squared":
+        return squared
+    frozen = jax.lax.stop_gradient((squared, size, rows, columns))
+    return _root(squared, _without_cancellation(*frozen, needed))
+
+
+def _without_cancellation(
+    squared: Float[Array, "rows columns"],
+    size: Float[Array, "rows columns"],
+    rows: Float[Array, "rows dim"],
+    columns: Float[Array, "dim columns"],
+    needed: Bool[Array, "#rows #columns"],
+) -> Float[Array, "rows columns"]:
+    """Squared distances, from differences if `‖a‖² + ‖b‖² − 2ab` lost half its digits anywhere."""
+    eps = float(jnp.finfo(squared.dtype).eps)
+
+    def from_differences(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        exact = jax.lax.map(lambda row: jnp.square(row[None] - columns.T).sum(1), rows)
+        # Points closer than their own rounding have no direction between them to follow.
+        return jnp.zeros_like(cancelled), jnp.where(exact <= eps**2 * size, 0, exact)
+
+    cancelled = (needed & (squared < eps**0.5 * size)).any()
+    # A loop of at most one trip, because `vmap` runs both branches of a `cond`.
+    start = varying_like((cancelled, squared), squared)
+    return jax.lax.while_loop(lambda carry: carry[0], from_differences, start)[1]
+
+
+@jax.custom_jvp
+def _root(squared: Float[Array, "*shape"], accurate: Float[Array, "*shape"]) -> Array:
+    """`sqrt(squared)`, with the value taken from `accurate`, and slope 0 at 0."""
+    return jnp.sqrt(jnp.maximum(accurate, 0))
+
+
+@_root.defjvp
+def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    root = _root(*primals)
+    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
+
+
+def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`sqrt(x)`, but 0 with zero gradient where rounding has taken `x` to 0 or below."""
+    return _root(x, x)
+
+
+def _matrix(measure: str, a: Array, b: Array | None, precision: Precision) -> Array:
+    if b is None:
+        (a,) = to_points(measure, a)
+        apart = ~jnp.eye(len(a), dtype=bool)
+        matrix = from_products(measure, gram(a, precision), a, a.T, apart)
+        return matrix if measure == SIMILARITY else jnp.where(apart, matrix, 0)
+    a, b = to_points(measure, a, b)
+    return from_products(measure, inner_products(a, b.T, precision), a, b.T, jnp.ones((1, 1), bool))
+
+
+def _public(function: Function) -> Function:
+    return compiled_entry(function, prepare=lambda _: {}, run=lambda f, a: f(**a), checks={})
+
+
+@_public
+def cosine_similarity(
+    a: Real[AnyArray, "rows dim"],
+    b: Real[AnyArray, "columns dim"] | None = None,
+    *,
+    precision: Precision = "highest",
+) -> Float[Array, "rows columns"]:
+    """The cosine between every row of `a` and every row of `b`, which is `a` if left out.
+
+    A zero row has similarity 0 to everything.
+
+    >>> cfn.cosine_similarity(jnp.array([[2.0, 0.0], [0.0, 3.0]])).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+    return _matrix(SIMILARITY, jnp.asarray(a), None if b is None else jnp.asarray(b), precision)
+
+
+@_public
+def pairwise_distances(
+    a: Real[AnyArray, "rows dim"],
+    b: Real[AnyArray, "columns dim"] | None = None,
+    *,
+    distance: str = "euclidean",
+    precision: Precision = "highest",
+) -> Float[Array, "rows columns"]:
+    """The distance from every row of `a` to every row of `b`, which is `a` if left out.
+
+    `"euclidean"` is on the raw vectors; `"l2"`, `"l2_squared"` and `"cosine"` (`1 − s`) are on unit
+    vectors. The roots stay accurate for close points far from the origin, and have zero gradient
+    where two points coincide.
+
+    >>> cfn.pairwise_distances(jnp.array([[1000.0, 1000.0], [1003.0, 1004.0]])).tolist()
+    [[0.0, 5.0], [5.0, 0.0]]
+    """
+    matrix = _matrix(distance, jnp.asarray(a), None if b is None else jnp.asarray(b), precision)
+    return jnp.where(matrix < 0, 0, matrix)

@@ -1,0 +1,50 @@
+"""Calling any loss, with only the keywords that it declares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from calibrax_fn._contract.options import is_traced
+from calibrax_fn._contract.types import Key, Where
+from calibrax_fn.losses.freezing import without_marks
+from calibrax_fn.losses.traits import declares, traits_of
+
+# The entry of a loss's `aux` that holds its parameters with new values for the untrained leaves.
+NEW_PARAMS = "params"
+
+
+def call_loss(
+    loss: Callable[..., Any],
+    params: PyTree,
+    emb: PyTree,
+    labels: PyTree,
+    key: Key | None,
+    where: Where,
+    **keywords: Any,
+) -> tuple[Array, dict[str, Any]]:
+    """`(value, aux)` of a loss. One that takes no `where` is shown the kept rows alone."""
+    kept = None
+    if where is not None and traits_of(loss).masks:
+        keywords["where"] = where
+    elif is_traced(where):
+        raise ValueError(
+            "This loss, or a part of it, has no keyword `where`, and masked rows cannot be removed "
+            "for it under tracing. Declare `where`, or pass the mask as a NumPy array."
+        )
+    elif where is not None:
+        if "mined" in keywords:
+            raise ValueError("A loss that takes `mined` must also take `where` to be masked.")
+        kept = np.flatnonzero(where)
+        emb, labels = jax.tree.map(lambda x: x[kept], (emb, labels))
+    if declares(loss, "has_aux"):
+        value, aux = loss(without_marks(params), emb, labels, key, has_aux=True, **keywords)
+    else:
+        value, aux = loss(without_marks(params), emb, labels, key, **keywords), {}
+    value = jnp.asarray(value)
+    if where is not None and kept is not None and value.ndim:
+        value = jnp.zeros(len(where), value.dtype).at[kept].set(value)
+    return value, dict(aux)

@@ -1,0 +1,100 @@
+"""Scores between the rows of a batch and a table of classes."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from calibrax_fn._contract.entry import Arguments, compiled_entry
+from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Where
+from calibrax_fn.geometry.blocks import Block, ScoreMatrix
+from calibrax_fn.geometry.distances import SIMILARITY, from_products, to_points
+from calibrax_fn.geometry.masks import masks_between, members
+from calibrax_fn.geometry.products import inner_products
+from calibrax_fn.geometry.reductions import row_sum
+from calibrax_fn.geometry.vectors import normalize, working_dtype
+from calibrax_fn.losses.entry import check_width
+from calibrax_fn.losses.freezing import Frozen, unfreeze, without_marks
+from calibrax_fn.losses.params import LinearHead, Proxies
+
+
+def against_classes(
+    params: Proxies | LinearHead | Frozen,
+    emb: Embeddings,
+    labels: Labels,
+    where: Where,
+    measure: str,
+    precision: Precision,
+) -> ScoreMatrix:
+    """The batch as rows and the classes as columns: a head's logits, or `measure` to proxies."""
+    table, batch = without_marks(params), members(labels, where)
+    if isinstance(table, LinearHead):
+        dtype = working_dtype(emb, table.weight)
+        points, centres = jnp.asarray(emb, dtype), table.weight.astype(dtype)[None]
+        bias = table.bias.astype(dtype)
+    else:
+        by_centre = table.weight.swapaxes(0, 1)
+        points, flat = to_points(measure, jnp.asarray(emb), jnp.concatenate(by_centre))
+        centres, bias = flat.reshape(by_centre.shape), None
+    read = functools.partial(_read_rows, measure, precision)
+    shape = len(points), len(table.weight)
+    return ScoreMatrix(read, shape, (points, batch), ([c.T for c in centres], bias))
+
+
+def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:
+    (points, batch), (centres, bias) = rows, shared
+    each = (
+        from_products(measure, inner_products(points, c, precision), points, c, batch.kept[:, None])
+        for c in centres
+    )
+    scores = functools.reduce(jnp.maximum if measure == SIMILARITY else jnp.minimum, each)
+    classes = members(jnp.arange(scores.shape[1], dtype=batch.labels.dtype))
+    scores = scores if bias is None else scores + bias[None, :]
+    return Block(scores, *masks_between(batch, classes, same_set=False), batch.index)
+
+
+def classes_against(
+    params: Proxies | Frozen, emb: Embeddings, labels: Labels, where: Where, precision: Precision
+) -> ScoreMatrix:
+    """Cosines with the classes as rows and the batch as columns."""
+    weight = without_marks(params).weight
+    classes = members(jnp.arange(len(weight), dtype=labels.dtype))
+    shared = normalize(emb).T, members(labels, where)
+    read = functools.partial(_read_classes, precision)
+    return ScoreMatrix(read, (len(weight), len(emb)), (weight, classes), shared)
+
+
+def _read_classes(precision: Precision, rows: PyTree, shared: PyTree) -> Block:
+    (weight, classes), (points, batch) = rows, shared
+    each = (inner_products(c, points, precision) for c in normalize(weight).swapaxes(0, 1))
+    scores = functools.reduce(jnp.maximum, each)
+    return Block(scores, *masks_between(classes, batch, same_set=False), classes.index)
+
+
+def own_score(block: Block) -> Float[Array, "rows"]:
+    """Each row's score for its own class."""
+    return row_sum(block.scores, block.positive)
+
+
+def _public(function: Function) -> Function:
+    def prepare(arguments: Arguments) -> Arguments:
+        check_width(unfreeze(arguments["params"]), arguments["emb"])
+        return {}
+
+    return compiled_entry(function, prepare=prepare, run=lambda f, a: f(**a), checks={})
+
+
+@_public
+def class_logits(
+    params: Proxies | LinearHead | Frozen, emb: Embeddings, *, precision: Precision = "highest"
+) -> Float[Array, "batch classes"]:
+    """The score of every class, with no margin and no scale: for prediction.
+
+    For proxies it is the cosine to the class's best centre; for a head, its logits.
+
+    >>> cfn.class_logits(cfn.Proxies(jnp.eye(2)[:, None]), jnp.array([[0.0, 2.0]])).tolist()
+    [[0.0, 1.0]]
+    """
+    unlabelled = jnp.zeros(len(emb), jnp.int32)
+    matrix = against_classes(params, emb, unlabelled, None, SIMILARITY, precision)
+    return matrix.read(matrix.rows, matrix.shared).scores

@@ -1,0 +1,86 @@
+"""What losses learn."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import Key, Scalar, Size, typechecked
+from calibrax_fn.losses.freezing import trained_if
+
+
+class Proxies(eqx.Module):
+    """One or more learned directions for each class."""
+
+    weight: Float[Array, "classes centres dim"]
+
+
+class LinearHead(eqx.Module):
+    """A dense layer from embeddings to classes."""
+
+    weight: Float[Array, "classes dim"]
+    bias: Float[Array, "classes"]
+
+
+class LogitScale(eqx.Module):
+    """The map `exp(log_scale) · s + bias` from a similarity to a logit."""
+
+    log_scale: Float[Array, ""] = trained_if(lambda self: self.learnable)
+    bias: Float[Array, ""] = trained_if(lambda self: self.learnable)
+    learnable: bool = eqx.field(static=True, default=True)
+
+
+@typechecked
+def init_proxies(
+    num_classes: Size, embedding_dim: Size, *, key: Key, sub_centers: Size = 1
+) -> Proxies:
+    """Proxies in uniformly random directions, of about unit length.
+
+    >>> cfn.init_proxies(10, 64, key=jax.random.key(0)).weight.shape
+    (10, 1, 64)
+    """
+    classes, dim = _table_shape(num_classes, embedding_dim)
+    shape = classes, options.size("sub_centers", sub_centers), dim
+    return Proxies(jax.random.normal(key, shape) * dim**-0.5)
+
+
+@typechecked
+def init_subcenters(
+    num_classes: Size, embedding_dim: Size, *, key: Key, sub_centers: Size = 3
+) -> Proxies:
+    """`init_proxies` with several centres per class, for `subcenter_arcface_loss`.
+
+    >>> cfn.init_subcenters(10, 64, key=jax.random.key(0)).weight.shape
+    (10, 3, 64)
+    """
+    return init_proxies(num_classes, embedding_dim, key=key, sub_centers=sub_centers)
+
+
+@typechecked
+def init_linear_head(num_classes: Size, embedding_dim: Size, *, key: Key) -> LinearHead:
+    """A dense layer for `softmax_loss`, with weights uniform in `±1/√dim` and zero bias.
+
+    >>> cfn.init_linear_head(10, 64, key=jax.random.key(0)).weight.shape
+    (10, 64)
+    """
+    classes, dim = _table_shape(num_classes, embedding_dim)
+    weight = jax.random.uniform(key, (classes, dim), minval=-(dim**-0.5), maxval=dim**-0.5)
+    return LinearHead(weight, jnp.zeros(classes))
+
+
+@typechecked
+def init_logit_scale(
+    scale: Scalar = 10.0, bias: Scalar = -10.0, *, learnable: bool = True
+) -> LogitScale:
+    """The scale and bias of `siglip_loss`. With `learnable=False` they are never trained.
+
+    >>> float(cfn.init_logit_scale().bias)
+    -10.0
+    """
+    log_scale = jnp.log(jnp.asarray(options.positive("scale", scale), float))
+    return LogitScale(log_scale, jnp.asarray(options.finite("bias", bias), float), learnable)
+
+
+def _table_shape(num_classes: Size, embedding_dim: Size) -> tuple[int, int]:
+    return options.size("num_classes", num_classes), options.size("embedding_dim", embedding_dim)

@@ -1,0 +1,181 @@
+"""A loss in, a loss out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import Embeddings, Key, Labels, Scalar, Where, typechecked
+from calibrax_fn.geometry.vectors import working_dtype
+from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
+from calibrax_fn.losses.freezing import Frozen, trained_if, without_marks
+from calibrax_fn.losses.traits import Traits, bound_keywords, declares, traits_of, with_traits
+from calibrax_fn.miners.mined import MinedIndices
+from calibrax_fn.miners.triplets import mine_batch_hard
+
+
+class Combined(eqx.Module):
+    """The parameters of each part of a `combined_loss`, and its weight, which is not trained."""
+
+    parts: dict[str, Any]
+    weights: dict[str, Float[Array, ""]] = trained_if(lambda _: False)
+
+
+@typechecked
+def init_combined(
+    parts: Mapping[str, Any], weights: Mapping[str, Scalar] | None = None
+) -> Combined:
+    """The parameters of a `combined_loss`.
+
+    Args:
+        parts: The parameters of each named loss: `None` for one that learns nothing.
+        weights: One for each name, finite, non-negative and not all zero. They default to 1.
+
+    >>> float(cfn.init_combined({"a": None, "b": None}, {"a": 1, "b": 0.5}).weights["b"])
+    0.5
+    """
+    _check_names(parts)
+    weights = dict.fromkeys(parts, 1.0) if weights is None else weights
+    _check_same_names("`weights`", weights, parts)
+    checked = {name: options.non_negative(f"weights[{name!r}]", weights[name]) for name in parts}
+    if not any(options.is_traced(weight) or weight for weight in checked.values()):
+        raise ValueError("`weights` are all zero, so nothing would be trained.")
+    return Combined(dict(parts), {name: jnp.asarray(w, float) for name, w in checked.items()})
+
+
+@typechecked
+def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """The loss `Σ weight·loss`, whose parameters come from `init_combined`.
+
+    Each part gets its own key. With `has_aux=True` the result comes with each part's unweighted
+    value under its name, and the part's own metrics under `name/metric`.
+
+    >>> loss = cfn.combined_loss({"pull": cfn.contrastive_loss, "rank": cfn.triplet_margin_loss})
+    >>> params = cfn.init_combined({"pull": None, "rank": None}, {"pull": 0.5, "rank": 1.0})
+    >>> float(loss(params, jnp.array([[0.0], [2.0]]), jnp.array([0, 0])))
+    2.0
+    """
+    _check_names(losses)
+    losses = dict(sorted(losses.items()))
+
+    @typechecked
+    def combined(
+        params: Combined | Frozen,
+        emb: Any,
+        labels: Any,
+        key: Key | None = None,
+        *,
+        where: Where = None,
+        reduction: str = "mean",
+        mined: MinedIndices | None = None,
+        has_aux: bool = False,
+    ) -> Any:
+        plain = without_marks(params)
+        _check_same_names("`params`", plain.parts, losses)
+        given = {} if reduction == "mean" else {"reduction": reduction}
+        given |= {} if mined is None else {"mined": mined}
+        weights = jax.lax.stop_gradient(plain.weights)
+        values, aux, renewed = {}, {}, {}
+        for (name, loss), part_key in zip(losses.items(), _split(key, len(losses)), strict=True):
+            for keyword in given:
+                if not declares(loss, keyword):
+                    raise ValueError(f"The loss {name!r} does not take `{keyword}`.")
+            values[name], said = call_loss(
+                loss, plain.parts[name], emb, labels, part_key, where, **given
+            )
+            renewed |= {name: said.pop(NEW_PARAMS)} if NEW_PARAMS in said else {}
+            aux |= {name: values[name].sum()} | {f"{name}/{k}": v for k, v in said.items()}
+        dtype = working_dtype(*values.values())
+        total = sum(weights[name].astype(dtype) * v.astype(dtype) for name, v in values.items())
+        total *= jnp.where(sum(weights.values()) > 0, 1, jnp.nan).astype(dtype)
+        if renewed:
+            aux[NEW_PARAMS] = Combined(plain.parts | renewed, plain.weights)
+        return (total, aux) if has_aux else total
+
+    parts = [traits_of(loss) for loss in losses.values()]
+    limits = [part.max_positives for part in parts if part.max_positives is not None]
+    traits = Traits(
+        masks=all(part.masks for part in parts),
+        minable=all(part.minable for part in parts),
+        distances=frozenset().union(*(part.distances for part in parts)),
+        pairwise=any(part.pairwise for part in parts),
+        max_positives=min(limits, default=None),
+    )
+    return with_traits(combined, traits)
+
+
+@typechecked
+def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[..., Any]:
+    """A loss that sees only what `miner` selects.
+
+    The miner uses the loss's distance unless it was given one, and replaces the loss's `mining`.
+    Pair losses read a triplet as the pairs `(a, p)` and `(a, n)`; losses over classes keep the rows
+    that any triplet names. Your own loss fits if it declares the keyword `mined`.
+
+    >>> loss = cfn.mined_loss(cfn.triplet_margin_loss, cfn.mine_batch_hard)
+    >>> emb, labels = jnp.array([[0.0], [2.0], [3.0], [9.0]]), jnp.array([0, 0, 1, 2])
+    >>> float(loss(None, emb, labels, margin=0.5))
+    0.75
+    """
+    traits, given = traits_of(loss), bound_keywords(miner)
+    if not traits.minable:
+        raise ValueError(
+            "This loss cannot be told what a miner selects: it, or a part of it, has no keyword "
+            "`mined`. A loss that is already mined, or on a similarity matrix, has none."
+        )
+    follows = declares(miner, "distance") and "distance" not in given
+    if follows and len(traits.distances) > 1:
+        raise ValueError(
+            f"The parts of this loss use different distances, {sorted(traits.distances)}. Give the "
+            "miner one with `functools.partial(miner, distance=...)`, or mine each part alone."
+        )
+
+    @typechecked
+    def mined(
+        params: Any,
+        emb: Embeddings,
+        labels: Labels,
+        key: Key | None = None,
+        *,
+        where: Where = None,
+        has_aux: bool = False,
+        **hyperparameters: Any,
+    ) -> Any:
+        miner_key, loss_key = _split(key, 2)
+        distance = hyperparameters.get("distance", min(traits.distances, default=None))
+        keywords: dict[str, Any] = {"distance": distance} if follows and distance else {}
+        if where is not None:
+            if not declares(miner, "where"):
+                raise ValueError(
+                    "This miner has no keyword `where`, so it cannot skip masked rows."
+                )
+            keywords["where"] = where
+        selection = miner(emb, labels, miner_key, **keywords)
+        value, aux = call_loss(
+            loss, params, emb, labels, loss_key, where, mined=selection, **hyperparameters
+        )
+        return (value, aux) if has_aux else value
+
+    limit = None if getattr(miner, "func", None) is mine_batch_hard else given.get("max_positives")
+    masks = traits.masks and declares(miner, "where")
+    return with_traits(mined, Traits(masks, False, traits.distances, True, limit))
+
+
+def _split(key: Key | None, count: int) -> list[Any]:
+    return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def _check_names(parts: Mapping[str, Any]) -> None:
+    if not parts:
+        raise ValueError("A combined loss needs at least one part.")
+    if NEW_PARAMS in parts:
+        raise ValueError(f"A part cannot be named {NEW_PARAMS!r}: `aux` uses that name for state.")
+
+
+def _check_same_names(what: str, given: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
+    if set(given) != set(parts):
+        raise ValueError(f"{what} must name the parts {sorted(parts)}, but names {sorted(given)}.")

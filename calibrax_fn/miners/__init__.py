@@ -1,0 +1,1 @@
+"""Choosing the tuples of a batch that a loss should see."""
