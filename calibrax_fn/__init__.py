@@ -49,22 +49,41 @@ from calibrax_fn.losses.triplet import (
 )
 from calibrax_fn.miners.mined import MinedIndices
 from calibrax_fn.miners.triplets import mine_batch_hard, mine_hard_negatives, mine_semihard
+from calibrax_fn.samplers.balanced import class_balanced
+from calibrax_fn.samplers.batches import Batches, shuffled
+from calibrax_fn.training.checkpoints import load_checkpoint, save_checkpoint
+from calibrax_fn.training.epoch import make_train_epoch
+from calibrax_fn.training.fit import fit
+from calibrax_fn.training.forward import embed
+from calibrax_fn.training.run_folder import best_checkpoint, latest_checkpoint
+from calibrax_fn.training.state import TrainState, get_model, get_model_state, init_train_state
+from calibrax_fn.training.step import make_train_step
+from calibrax_fn.training.storage import CheckpointError
 
 __all__ = [
+    "Batches",
+    "CheckpointError",
     "Combined",
     "Frozen",
     "LinearHead",
     "LogitScale",
     "MinedIndices",
     "Proxies",
+    "TrainState",
     "arcface_loss",
+    "best_checkpoint",
+    "class_balanced",
     "class_logits",
     "combined_loss",
     "contrastive_from_similarity",
     "contrastive_loss",
     "cosface_loss",
     "cosine_similarity",
+    "embed",
+    "fit",
     "freeze",
+    "get_model",
+    "get_model_state",
     "gsap_from_similarity",
     "gsap_loss",
     "init_combined",
@@ -72,6 +91,11 @@ __all__ = [
     "init_logit_scale",
     "init_proxies",
     "init_subcenters",
+    "init_train_state",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "make_train_epoch",
+    "make_train_step",
     "mine_batch_hard",
     "mine_hard_negatives",
     "mine_semihard",
@@ -84,6 +108,8 @@ __all__ = [
     "proxy_anchor_loss",
     "proxy_nca_loss",
     "reduce_terms",
+    "save_checkpoint",
+    "shuffled",
     "siglip_from_similarity",
     "siglip_loss",
     "smooth_ap_from_similarity",

@@ -16,7 +16,7 @@ Carry = TypeVar("Carry")
 # Enough scores to keep two cores busy, few enough to stay in cache.
 _BLOCK_SCORES = 3 * 2**19
 # Fewer rows than this leave the products waiting for memory.
-_LEAST_ROWS = 64
+_LEAST_ROWS = 128
 
 
 class Block(NamedTuple):
@@ -29,19 +29,19 @@ class Block(NamedTuple):
 
 
 class ScoreMatrix(eqx.Module):
-    """A matrix that is computed on demand: `read(some of rows, shared)` is a `Block`.
+    """A matrix that is computed on demand: `read(some of rows, shared)` is a block of it.
 
     Every leaf of `rows` has one entry per row. Rows of zeros must read as rows with no valid pair,
     because they fill the last block.
     """
 
-    read: Callable[[Any, Any], Block] = eqx.field(static=True)
+    read: Callable[[Any, Any], Any] = eqx.field(static=True)
     shape: tuple[int, int] = eqx.field(static=True)
     rows: PyTree
     shared: PyTree
 
 
-Formula: TypeAlias = Callable[[Block, Any], Any]
+Formula: TypeAlias = Callable[[Any, Any], Any]
 
 
 def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:

@@ -21,6 +21,8 @@ def with_fused_gradient(
     value: Callable[[Any], Result],
     value_and_grad: Callable[[Any, Any], tuple[Result, Any]],
     operands: PyTree,
+    *,
+    only_once: str | None = None,
 ) -> Result:
     """`value(operands)`, differentiated by `value_and_grad`.
 
@@ -31,15 +33,25 @@ def with_fused_gradient(
         value_and_grad: Takes the operands split as by `eqx.partition`, into those being
             differentiated and the rest. Returns the same as `value`, and the former's gradient.
         operands: Arrays.
+        only_once: The message to refuse a second derivative with, if it would not be right.
     """
 
     @jax.custom_jvp
     def function(operands: PyTree) -> Result:
         return value(operands)
 
+    # Also keeps JAX from hoisting the blocks' constants out of loops, as full-size arrays.
+    sealed = jax.custom_jvp(value_and_grad)
+
+    @sealed.defjvp
+    def second_derivative(primals: PyTree, tangents: PyTree) -> PyTree:
+        if only_once:
+            raise NotImplementedError(only_once)
+        return jax.jvp(value_and_grad, primals, tangents)
+
     def jvp(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Result, Result]:
         moves = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents[0])
-        (result, extras), gradient = value_and_grad(*eqx.partition(primals[0], moves))
+        (result, extras), gradient = sealed(*eqx.partition(primals[0], moves))
         pairs = zip(*map(jax.tree.leaves, (gradient, eqx.filter(tangents[0], moves))), strict=True)
         parts = ((g * t).sum(tuple(range(result.ndim, g.ndim))) for g, t in pairs)
         tangent = sum((part.astype(result.dtype) for part in parts), jnp.zeros_like(result))

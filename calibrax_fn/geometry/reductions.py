@@ -1,8 +1,10 @@
 """From terms to a loss, and masked reductions along rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Real
+from jaxtyping import Array, Bool, Float, Integer, Real
 
 from calibrax_fn._contract.options import CHECKS
 from calibrax_fn._contract.types import AnyArray, typechecked
@@ -51,15 +53,49 @@ def row_sum(
     return jnp.where(where, values, 0).sum(1)
 
 
+def is_column(columns: Integer[Array, "rows"], width: int) -> Bool[Array, "rows width"]:
+    """A mask of one given column in each row."""
+    return columns[:, None] == jnp.arange(width, dtype=columns.dtype)[None, :]
+
+
+@jax.custom_jvp
+def row_pick(
+    values: Float[Array, "rows columns"], columns: Integer[Array, "rows"]
+) -> Float[Array, "rows"]:
+    """One value from each row. Its gradient is a select, which fuses, and not a scatter."""
+    return jnp.take_along_axis(values, columns[:, None], 1, mode="clip")[:, 0]
+
+
+@row_pick.defjvp
+def _row_pick_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    values, columns = primals
+    return row_pick(values, columns), row_sum(tangents[0], is_column(columns, values.shape[1]))
+
+
+@jax.custom_jvp
 def row_logsumexp(
     logits: Float[Array, "rows columns"], where: Bool[Array, "rows columns"]
 ) -> Float[Array, "rows"]:
     """`log Σ exp` of each row's chosen logits: `-inf`, with zero gradient, if it has none."""
+    return _softmax_parts(logits, where)[0]
+
+
+@row_logsumexp.defjvp
+def _row_logsumexp_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Any]
+) -> tuple[Array, Array]:
+    # The weights are zero where they are masked, so the gradient needs no mask of its own.
+    value, weights, total = _softmax_parts(*primals)
+    return value, (weights * tangents[0]).sum(1) / total
+
+
+def _softmax_parts(logits: Array, where: Array) -> tuple[Array, Array, Array]:
     logits = jnp.where(where, logits, -jnp.inf)
     peak = jax.lax.stop_gradient(logits).max(1)
     empty = peak == -jnp.inf
-    total = jnp.exp(logits - jnp.where(empty, 0, peak)[:, None]).sum(1)
-    return peak + jnp.log(jnp.where(empty, 1, total))
+    weights = jnp.exp(logits - jnp.where(empty, 0, peak)[:, None])
+    total = jnp.where(empty, 1, weights.sum(1))
+    return peak + jnp.log(total), weights, total
 
 
 def softplus(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -1,9 +1,10 @@
 """Scores between the rows of a batch and a table of classes."""
 
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Integer, PyTree
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
 from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Where
@@ -11,11 +12,21 @@ from calibrax_fn.geometry.blocks import Block, ScoreMatrix
 from calibrax_fn.geometry.distances import SIMILARITY, from_products, to_points
 from calibrax_fn.geometry.masks import masks_between, members
 from calibrax_fn.geometry.products import inner_products
-from calibrax_fn.geometry.reductions import row_sum
+from calibrax_fn.geometry.reductions import is_column, row_pick
 from calibrax_fn.geometry.vectors import normalize, working_dtype
 from calibrax_fn.losses.entry import check_width
 from calibrax_fn.losses.freezing import Frozen, unfreeze, without_marks
 from calibrax_fn.losses.params import LinearHead, Proxies
+
+
+class ClassBlock(NamedTuple):
+    """Some rows of a batch, scored against every class."""
+
+    scores: Float[Array, "rows classes"]
+    others: Bool[Array, "rows classes"]  # All but the row's own class; none for a masked row.
+    own: Float[Array, "rows"]  # The score of the row's own class.
+    labels: Integer[Array, "rows"]
+    kept: Bool[Array, "rows"]
 
 
 def against_classes(
@@ -41,16 +52,16 @@ def against_classes(
     return ScoreMatrix(read, shape, (points, batch), ([c.T for c in centres], bias))
 
 
-def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:
+def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> ClassBlock:
     (points, batch), (centres, bias) = rows, shared
     each = (
         from_products(measure, inner_products(points, c, precision), points, c, batch.kept[:, None])
         for c in centres
     )
     scores = functools.reduce(jnp.maximum if measure == SIMILARITY else jnp.minimum, each)
-    classes = members(jnp.arange(scores.shape[1], dtype=batch.labels.dtype))
     scores = scores if bias is None else scores + bias[None, :]
-    return Block(scores, *masks_between(batch, classes, same_set=False), batch.index)
+    others = batch.kept[:, None] & ~is_column(batch.labels, scores.shape[1])
+    return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.labels, batch.kept)
 
 
 def classes_against(
@@ -69,11 +80,6 @@ def _read_classes(precision: Precision, rows: PyTree, shared: PyTree) -> Block:
     each = (inner_products(c, points, precision) for c in normalize(weight).swapaxes(0, 1))
     scores = functools.reduce(jnp.maximum, each)
     return Block(scores, *masks_between(classes, batch, same_set=False), classes.index)
-
-
-def own_score(block: Block) -> Float[Array, "rows"]:
-    """Each row's score for its own class."""
-    return row_sum(block.scores, block.positive)
 
 
 def _public(function: Function) -> Function:

@@ -55,17 +55,13 @@ def global_ap_loss(
         raise ValueError(f"gSAP takes at most {_MOST_PAIRS:,} pairs, but got {height} × {width}.")
     chunk_size = min(chunk_size, height, max(1, _MOST_PER_BLOCK // width))
     cut = find_cut(jax.lax.stop_gradient(matrix), rate, temperature.dtype, chunk_size)
-    solve = jax.custom_jvp(functools.partial(_solve, chunk_size))
-    solve.defjvp(_refuse_second_derivative)
+    solve = functools.partial(_solve, chunk_size)
 
     def value(operands: PyTree) -> tuple[Array, None]:
-        return _solve(chunk_size, *eqx.partition(operands, False))[0]
+        return solve(*eqx.partition(operands, False))[0]
 
-    return with_fused_gradient(value, solve, (matrix, temperature, cut))[0]
-
-
-def _refuse_second_derivative(*_: Any) -> Any:
-    raise NotImplementedError("gSAP has a first derivative only.")
+    refusal = "gSAP has a first derivative only."
+    return with_fused_gradient(value, solve, (matrix, temperature, cut), only_once=refusal)[0]
 
 
 def _solve(chunk_size: int, moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, None], PyTree]:

@@ -9,15 +9,15 @@ from calibrax_fn._contract.options import one_of
 from calibrax_fn._contract.types import Embeddings, Key, Labels, LossValue, Precision, Scalar, Where
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.reductions import mean_of, row_logsumexp, softplus
-from calibrax_fn.losses.classes import against_classes, classes_against, own_score
+from calibrax_fn.losses.classes import ClassBlock, against_classes, classes_against
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
 from calibrax_fn.losses.params import Proxies
 from calibrax_fn.miners.mined import MinedIndices
 
 
-def _proxy_nca(include_positive: bool, block: Block, scale: Array) -> Terms:
-    odds = row_logsumexp(-scale * block.scores, block.negative) + scale * own_score(block)
+def _proxy_nca(include_positive: bool, block: ClassBlock, scale: Array) -> Terms:
+    odds = row_logsumexp(-scale * block.scores, block.others) + scale * block.own
     counted = odds != -jnp.inf
     return softplus(odds) if include_positive else jnp.where(counted, odds, 0), counted
 

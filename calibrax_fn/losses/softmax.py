@@ -14,35 +14,34 @@ from calibrax_fn._contract.types import (
     Scalar,
     Where,
 )
-from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY, safe_sqrt
-from calibrax_fn.geometry.reductions import row_logsumexp, softplus
-from calibrax_fn.losses.classes import against_classes, own_score
+from calibrax_fn.geometry.reductions import row_logsumexp, row_pick, softplus
+from calibrax_fn.losses.classes import ClassBlock, against_classes
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.losses.freezing import Frozen, unfreeze
 from calibrax_fn.losses.params import LinearHead, Proxies
 from calibrax_fn.miners.mined import MinedIndices
 
 
-def _cross_entropy(block: Block, own: Float[Array, "rows"], scale: Array | float) -> Terms:
+def _cross_entropy(block: ClassBlock, own: Float[Array, "rows"], scale: Array | float) -> Terms:
     # `log(1 + Σ_others / own)`: the margin touches one score per row, and a small loss keeps its
     # digits. A masked row has no others, so it gives 0.
-    others = row_logsumexp(scale * block.scores, block.negative)
-    return softplus(others - scale * own), block.positive.any(1)
+    others = row_logsumexp(scale * block.scores, block.others)
+    return softplus(others - scale * own), block.kept
 
 
-def _softmax(block: Block) -> Terms:
-    return _cross_entropy(block, own_score(block), 1.0)
+def _softmax(block: ClassBlock) -> Terms:
+    return _cross_entropy(block, block.own, 1.0)
 
 
-def _cosface(block: Block, margin: Array, scale: Array) -> Terms:
-    return _cross_entropy(block, own_score(block) - margin, scale)
+def _cosface(block: ClassBlock, margin: Array, scale: Array) -> Terms:
+    return _cross_entropy(block, block.own - margin, scale)
 
 
-def _arcface(block: Block, margin: Array, scale: Array) -> Terms:
+def _arcface(block: ClassBlock, margin: Array, scale: Array) -> Terms:
     if margin.ndim:
-        margin = jnp.where(block.positive, margin[None, :], 0).sum(1)
-    cos = own_score(block)
+        margin = row_pick(jnp.broadcast_to(margin, block.scores.shape), block.labels)
+    cos = block.own
     rotated = cos * jnp.cos(margin) - safe_sqrt((1 - cos) * (1 + cos)) * jnp.sin(margin)
     own = jnp.where(cos >= -jnp.cos(margin), rotated, cos - margin * jnp.sin(margin))
     return _cross_entropy(block, own, scale)

@@ -74,7 +74,7 @@ def named_rows(mined: MinedIndices, batch: int) -> Bool[Array, "batch"]:
 def only_mined(
     matrix: ScoreMatrix, mined: MinedIndices | None, *, unordered: bool = False
 ) -> ScoreMatrix:
-    """`matrix` with just the triplets' pairs `(a, p)` and `(a, n)` valid, both ways if unordered."""
+    """`matrix` with only the pairs `(a, p)` and `(a, n)` valid; both ways if `unordered`."""
     if mined is None:
         return matrix
     read = functools.partial(_read_mined, matrix.read, unordered)

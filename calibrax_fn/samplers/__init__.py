@@ -1,0 +1,1 @@
+"""An epoch's batches of indices, as pure functions of a key."""

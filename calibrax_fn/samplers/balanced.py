@@ -1,0 +1,125 @@
+"""Batches with a set number of examples from each of their classes.
+
+An epoch is a table with one row per batch and one seat per class in it. Classes get seats in
+proportion to their size, the seats are dealt so that no row holds a class twice, and each seat
+takes the next examples from its class's shuffled list.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Integer
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.labels import distinct_labels
+from calibrax_fn._contract.types import Key, Labels, Size, typechecked
+from calibrax_fn.samplers.batches import Batches, Sampler
+
+
+@typechecked
+def class_balanced(per_class: Size = 4) -> Sampler:
+    """A sampler whose batches hold exactly `batch_size / per_class` distinct classes.
+
+    Every example is about equally likely to be drawn, except that a class is in a batch at most
+    once. A class with fewer than `per_class` examples is masked, not repeated.
+
+    >>> labels = jnp.arange(12) % 3
+    >>> batches = cfn.class_balanced(2)(jax.random.key(0), labels, size=12, batch_size=4)
+    >>> [len(set(row)) for row in labels[batches.indices].tolist()]
+    [2, 2, 2]
+    """
+    rows = options.size("per_class", per_class)
+
+    @typechecked
+    def sampler(key: Key, labels: Labels, *, size: Size, batch_size: Size) -> Batches:
+        seats, spare = divmod(options.size("batch_size", batch_size), rows)
+        if spare:
+            raise ValueError(f"`per_class` ({rows}) must divide `batch_size` ({batch_size}).")
+        if size != len(labels):
+            raise ValueError(f"`size` is {size}, but there are {len(labels)} labels.")
+        classes = len(labels) if options.is_traced(labels) else len(np.unique(labels))
+        if classes < seats:
+            raise ValueError(
+                f"A batch of {batch_size} with {rows} per class needs {seats} classes, but the "
+                f"labels have no more than {classes}: lower `batch_size` or raise `per_class`."
+            )
+        return _balanced(key, distinct_labels(labels), seats, rows)
+
+    return sampler
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _balanced(key: Key, labels: Integer[Array, "size"], seats: int, per_class: int) -> Batches:
+    size = len(labels)
+    batches = -(-size // (seats * per_class))
+    order_key, class_key, quota_key, deal_key = jax.random.split(key, 4)
+
+    order = jax.random.permutation(order_key, size)
+    grouped, order = jax.lax.sort((labels[order], order), num_keys=1, is_stable=True)
+    # The number of classes is not static, so there is room for one per example; the rest are empty.
+    starts = jnp.flatnonzero(
+        jnp.append(True, grouped[1:] != grouped[:-1]), size=size, fill_value=size
+    )
+    counts = jnp.diff(starts, append=size)
+    shuffle = jax.random.permutation(class_key, size)
+    starts, counts = starts[shuffle], counts[shuffle]
+
+    demand = jnp.where(counts > 0, jnp.maximum(counts, per_class), 0).astype(jnp.float32)
+    quotas = _apportion(quota_key, demand / per_class, batches * seats, batches)
+    tickets = jnp.arange(batches * seats)
+    owners = jnp.repeat(jnp.arange(size), quotas, total_repeat_length=len(tickets))
+    visits = tickets - (jnp.cumsum(quotas) - quotas)[owners]
+    dealt = _deal(deal_key, owners.reshape(seats, batches))
+
+    owner, visit = owners[dealt][..., None], visits[dealt][..., None]
+    place = jnp.arange(per_class)[None, None]
+    indices = order[starts[owner] + (visit * per_class + place) % jnp.maximum(counts[owner], 1)]
+    mask = place < counts[owner]
+    feasible = (counts > 0).sum() >= seats
+    return Batches(indices.reshape(batches, -1), mask.reshape(batches, -1), feasible)
+
+
+def _apportion(
+    key: Key, demand: Float[Array, "classes"], total: int, most: int
+) -> Integer[Array, "classes"]:
+    """Whole shares of `total` in proportion to `demand`, rounded at random, none above `most`."""
+    offset = jax.random.uniform(key, demand.shape, demand.dtype)
+
+    def shares(rate: Array) -> Array:
+        return jnp.minimum(jnp.floor(rate * demand + offset), most).astype(int)
+
+    def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) / 2
+        enough = shares(middle).sum(dtype=demand.dtype) >= total
+        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
+
+    zero = jnp.zeros_like(demand[0] + offset[0])
+    low, high = map(shares, jax.lax.fori_loop(0, 64, halve, (zero, zero + most + 1)))
+    # The two rates are neighbouring floats. The classes that differ between them fill the rest.
+    extra = jnp.minimum(jnp.cumsum(high - low), total - low.sum())
+    return low + jnp.diff(extra, prepend=0)
+
+
+def _deal(key: Key, owners: Integer[Array, "seats batches"]) -> Integer[Array, "batches seats"]:
+    """Spread each seat's tickets over the batches at random, with no owner twice in a batch.
+
+    An owner's tickets are consecutive and at most one per batch. So the only clash is with an
+    owner that runs on from the previous seat, and its tickets choose among the free batches first.
+    """
+    seats, batches = owners.shape
+
+    def deal_seat(previous: Array, seat: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, tickets = seat
+        first, second = jax.random.bits(key, (2, batches))
+        rank = jnp.argsort(jnp.lexsort((first, previous == tickets[0])))
+        later = rank >= (tickets == tickets[0]).sum()
+        ticket_of_batch = jnp.argsort(jnp.lexsort((second, later)))
+        return tickets[ticket_of_batch], ticket_of_batch
+
+    nobody = jnp.full_like(owners[0], -1)
+    dealt = jax.lax.scan(deal_seat, nobody, (jax.random.split(key, seats), owners))[1]
+    return dealt.T + batches * jnp.arange(seats)[None]

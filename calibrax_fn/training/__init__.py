@@ -1,0 +1,1 @@
+"""State, step, epoch, `fit` and checkpoints."""

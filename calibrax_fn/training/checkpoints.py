@@ -1,0 +1,135 @@
+"""Saving a training state, and loading it back bit for bit."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from calibrax_fn._contract.types import typechecked
+from calibrax_fn.losses.freezing import unfreeze
+from calibrax_fn.training import storage
+from calibrax_fn.training.environment import environment
+from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.storage import CheckpointError
+
+History = list[dict[str, Any]]
+
+
+@typechecked
+def save_checkpoint(path: str | os.PathLike, state: TrainState) -> None:
+    """Write `state` to the folder `path`, atomically. A checkpoint already there is replaced.
+
+    >>> key = jax.random.key(0)
+    >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
+    >>> cfn.save_checkpoint("saved", state)
+    """
+    write_state(Path(path), state, [])
+
+
+@typechecked
+def load_checkpoint(path: str | os.PathLike, like: TrainState) -> TrainState:
+    """The saved state, with the structure, static parts and device placement of `like`.
+
+    Raises `CheckpointError` if the files are damaged, or a leaf differs from `like` in shape or
+    dtype. Warns if the machine differs in a way that can change the bits of further training.
+
+    >>> key = jax.random.key(0)
+    >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
+    >>> cfn.save_checkpoint("saved", state)
+    >>> bool(eqx.tree_equal(cfn.load_checkpoint("saved", like=state), state))
+    True
+    """
+    return read_state(Path(path), like)[0]
+
+
+def write_state(path: Path, state: TrainState, history: History) -> None:
+    """Save the state, with the history that led to it."""
+    leaves = _by_name(state)
+    described = [
+        _describe(name, leaf) | {"weak": jax.typeof(leaf).weak_type} for name, leaf in leaves
+    ]
+    # Orbax takes neither typed keys nor empty arrays.
+    arrays = {
+        str(index): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for index, (_, leaf) in enumerate(leaves)
+        if leaf.size
+    }
+    record = {"leaves": described, "environment": environment(), "history": history}
+    storage.write(path.resolve(), arrays, record)
+
+
+def read_state(path: Path, like: TrainState) -> tuple[TrainState, History]:
+    """Load a state to train on, with the history that led to it."""
+    record = storage.verify(path)
+    state = read_leaves(path, record, like, "")
+    then, now = record["environment"], environment()
+    changes = [
+        f"{k} was {then[k]!r} and is {now[k]!r}" for k in now if then.get(k, now[k]) != now[k]
+    ]
+    if changes:
+        warnings.warn(
+            f"Training on from {path} may not match an unbroken run bit for bit: "
+            f"{'; '.join(changes)}.",
+            stacklevel=3,
+        )
+    return state, record["history"]
+
+
+def read_leaves(path: Path, record: dict[str, Any], like: PyTree, prefix: str) -> PyTree:
+    """The part of a verified checkpoint whose leaf names start with `prefix`, shaped as `like`."""
+    saved = {
+        entry["name"]: (str(index), entry)
+        for index, entry in enumerate(record["leaves"])
+        if re.match(re.escape(prefix) + r"([.\[]|$)", entry["name"])
+    }
+    wanted = {prefix + name: leaf for name, leaf in _by_name(like)}
+    for name in [*wanted, *saved]:
+        has = _shown(saved[name][1]) if name in saved else "absent"
+        needs = _shown(_describe(name, wanted[name])) if name in wanted else "absent"
+        if has != needs:
+            raise CheckpointError(
+                f"{path} is from another model, loss or optimiser: the leaf `state{name}` is "
+                f"{has} there and {needs} here."
+            )
+    arrays = storage.read_arrays(path.resolve(), record)
+
+    def restore(name: str, leaf: Array) -> Array:
+        index, entry = saved[name]
+        if not leaf.size:
+            return leaf
+        value = jnp.asarray(arrays[index])
+        if _is_key(leaf):
+            value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
+        elif entry["weak"]:
+            value = jax.lax.convert_element_type(value, type(np.zeros((), value.dtype).item()))
+        return jax.device_put(value, leaf.sharding) if getattr(leaf, "committed", False) else value
+
+    return jax.tree.structure(like).unflatten(restore(*item) for item in wanted.items())
+
+
+def _by_name(tree: PyTree) -> list[tuple[str, Array]]:
+    # `freeze` marks are left out of the names, so a model loads whether or not it is marked.
+    leaves = jax.tree.leaves_with_path(unfreeze(tree))
+    return [(jax.tree_util.keystr(path), _as_array(leaf)) for path, leaf in leaves]
+
+
+def _as_array(leaf: Any) -> Array:
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+
+
+def _describe(name: str, leaf: Array) -> dict[str, Any]:
+    return {"name": name, "shape": list(leaf.shape), "dtype": str(leaf.dtype)}
+
+
+def _shown(entry: dict[str, Any]) -> str:
+    return f"{entry['dtype']}{entry['shape']}"
+
+
+def _is_key(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,145 @@
+"""One batch: its gradient, and the optimiser's update."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, PyTree
+
+from calibrax_fn._contract.options import is_traced
+from calibrax_fn._contract.types import Where, typechecked
+from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
+from calibrax_fn.losses.freezing import frozen_leaves, trainable_mask
+from calibrax_fn.losses.traits import traits_of
+from calibrax_fn.training.data_checks import check_labels
+from calibrax_fn.training.examples import example_count
+from calibrax_fn.training.forward import forward
+from calibrax_fn.training.state import TrainState, packed, split_params
+
+Log: TypeAlias = dict[str, Array]
+Augment: TypeAlias = Callable[[Any, Any], Any]
+
+
+@typechecked
+def make_train_step(
+    loss: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    augment: Augment | None = None,
+) -> Callable[..., tuple[TrainState, Log]]:
+    """Build `step(state, inputs, labels, *, where=None) -> (state, log)`, already compiled.
+
+    `log` has `"loss"`, `"skipped"` and the loss's own metrics as `"loss/<name>"`. A batch whose
+    loss or gradient is not finite is skipped: only the key advances.
+
+    >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
+    >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optimizer, key=key)
+    >>> step = cfn.make_train_step(cfn.supcon_loss, optimizer)
+    >>> state, log = step(state, jnp.eye(3), jnp.array([0, 0, 1]))
+    >>> int(state.step), bool(log["skipped"])
+    (1, False)
+    """
+
+    @functools.partial(jax.jit, static_argnums=4)
+    def compiled(
+        state: TrainState, inputs: PyTree, labels: PyTree, where: Where, fixed: Any
+    ) -> tuple[TrainState, Log]:
+        mask = where if fixed is None else np.array(fixed)
+        state, gradient, log = batch_gradient(loss, augment, state, inputs, labels, mask)
+        return apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"]), log
+
+    @typechecked
+    def step(
+        state: TrainState, inputs: Any, labels: Any, *, where: Where = None
+    ) -> tuple[TrainState, Log]:
+        example_count(inputs, labels)
+        check_labels(loss, state, inputs, labels, where)
+        if where is None or is_traced(where) or traits_of(loss).masks:
+            return compiled(state, inputs, labels, where, None)
+        # The kept rows are cut out for such a loss, so the mask fixes a shape.
+        return compiled(state, inputs, labels, None, tuple(where.tolist()))
+
+    return step
+
+
+def batch_gradient(
+    loss: Callable[..., Any],
+    augment: Augment | None,
+    state: TrainState,
+    inputs: PyTree,
+    labels: PyTree,
+    where: Where,
+    usable: Bool[Array, ""] | bool = True,
+) -> tuple[TrainState, PyTree, Log]:
+    """The state with its key and its untrained parts moved on, the gradient, and the log."""
+    key, augment_key, model_key, loss_key = jax.random.split(state.key, 4)
+    inputs = inputs if augment is None else augment(inputs, augment_key)
+    trained, held = split_params(state.model, state.loss_params)
+
+    def objective(trained: PyTree) -> tuple[Array, PyTree]:
+        params = eqx.combine(trained, held)
+        emb, model_state = forward(state, params["model"], inputs, model_key, inference=False)
+        value, aux = call_loss(loss, params["loss"], emb, labels, loss_key, where)
+        if value.ndim:
+            raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
+        new_params = packed(aux.pop(NEW_PARAMS, state.loss_params))
+        return value * jnp.where(usable, 1, jnp.nan), (packed(model_state), new_params, aux)
+
+    (value, (model_state, new_params, aux)), gradient = jax.value_and_grad(objective, has_aux=True)(
+        trained
+    )
+    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, gradient))]).all()
+    renewable = [not flag for flag in frozen_leaves(state.model_state)]
+    untrained = [not flag for flag in jax.tree.leaves(trainable_mask(state.loss_params))]
+    state = dataclasses.replace(
+        state,
+        key=key,
+        model_state=_renew(finite, model_state, state.model_state, renewable),
+        loss_params=_renew(finite, new_params, state.loss_params, untrained),
+    )
+    metrics = {f"loss/{name}": jnp.asarray(metric) for name, metric in aux.items()}
+    return state, gradient, {"loss": value, "skipped": ~finite, **metrics}
+
+
+def apply_gradient(
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    gradient: PyTree,
+    value: Array,
+    go: Bool[Array, ""],
+) -> TrainState:
+    """The state after one update if `go`, else as it was."""
+    trained, held = split_params(state.model, state.loss_params)
+    update = optax.with_extra_args_support(optimizer).update
+    updates, opt_state = update(gradient, state.opt_state, trained, value=value)
+    params = packed(eqx.combine(_renew(go, optax.apply_updates(trained, updates), trained), held))
+    return dataclasses.replace(
+        state,
+        model=params["model"],
+        loss_params=params["loss"],
+        opt_state=_renew(go, opt_state, state.opt_state),
+        step=state.step + go.astype(state.step.dtype),
+    )
+
+
+def _renew(
+    go: Bool[Array, ""], new: PyTree, old: PyTree, open_: list[bool] | None = None
+) -> PyTree:
+    """`old`, with the leaves that are open to change taken from `new` if `go`. Dtypes stay."""
+    leaves, structure = jax.tree.flatten(old)
+    fresh = [jnp.asarray(leaf) for leaf in jax.tree.leaves(new)]
+    if [x.shape for x in fresh] != [x.shape for x in leaves]:
+        raise ValueError(
+            f"State must keep its shapes from step to step, but {[x.shape for x in leaves]} "
+            f"became {[x.shape for x in fresh]}."
+        )
+    return structure.unflatten(
+        jnp.where(go, a.astype(b.dtype), b) if changes and a is not b else b
+        for a, b, changes in zip(fresh, leaves, open_ or [True] * len(leaves), strict=True)
+    )
