@@ -1,5 +1,7 @@
 """Deep metric learning for JAX, as pure functions over pytrees."""
 
+from calibrax_fn.evaluation.retrieval import per_query_metrics, retrieval_metrics
+from calibrax_fn.evaluation.search import top_k
 from calibrax_fn.geometry.distances import cosine_similarity, pairwise_distances
 from calibrax_fn.geometry.masks import pair_masks
 from calibrax_fn.geometry.reductions import reduce_terms
@@ -105,9 +107,11 @@ __all__ = [
     "ntxent_loss",
     "pair_masks",
     "pairwise_distances",
+    "per_query_metrics",
     "proxy_anchor_loss",
     "proxy_nca_loss",
     "reduce_terms",
+    "retrieval_metrics",
     "save_checkpoint",
     "shuffled",
     "siglip_from_similarity",
@@ -118,6 +122,7 @@ __all__ = [
     "subcenter_arcface_loss",
     "supcon_from_similarity",
     "supcon_loss",
+    "top_k",
     "trainable_mask",
     "triplet_from_similarity",
     "triplet_loss",
