@@ -44,17 +44,20 @@ def normalize(x: Real[AnyArray, "*batch dim"]) -> Float[Array, "*batch dim"]:
 def rough_centre(
     x: Float[Array, "batch dim"], where: Bool[Array, "batch"] | None = None
 ) -> Float[Array, "1 dim"]:
-    """A point near the mean of the kept rows, with few digits.
+    """A point near the mean of the kept rows, that can be subtracted from them with no rounding.
 
-    Distances are computed by expanding the square, which is accurate near the origin only. With
-    few digits the shift is exact for points on a lattice, so their tied distances stay tied.
+    Distances are computed by expanding the square, which is accurate near the origin only. The
+    shift is exact because it has few digits and moves no coordinate away from zero. So close points
+    keep their difference, and points on a lattice keep their ties.
     """
     x = jax.lax.stop_gradient(x)
     usable = jnp.isfinite(x) if where is None else jnp.isfinite(x) & where[:, None]
     mean = jnp.nan_to_num(jnp.mean(x, 0, where=usable, keepdims=True))
     spread = jnp.sqrt(jnp.nan_to_num(jnp.mean(jnp.square(x - mean), where=usable)))
     step = power_of_two_below(spread)
-    return jnp.round(mean / step) * step
+    low = jnp.minimum(2 * x.max(0, where=usable, initial=-jnp.inf, keepdims=True), 0)
+    high = jnp.maximum(2 * x.min(0, where=usable, initial=jnp.inf, keepdims=True), 0)
+    return step * jnp.clip(jnp.round(mean / step), jnp.ceil(low / step), jnp.floor(high / step))
 
 
 def power_of_two_below(x: Float[Array, ""]) -> Float[Array, ""]:

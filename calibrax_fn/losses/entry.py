@@ -122,7 +122,8 @@ def _run(function: Callable[..., Array], arguments: Arguments) -> Array:
         good.append((~kept | (arguments["labels"] >= 0)).all())
         arguments["where"] = kept if mined is None else kept & named_rows(mined, len(x))
 
-    # A factor reaches the gradient too, which a `where` on the result would not.
+    # A factor reaches the gradient too, which a `where` on the result would not. The one on the
+    # data covers rows that the formula's own selects cut off.
     factor = jnp.where(functools.reduce(jnp.logical_and, good), 1, jnp.nan).astype(dtype)
-    value = function(**arguments) * factor
+    value = function(**arguments | {data: arguments[data] * factor}) * factor
     return jnp.where(where, value, 0) if value.ndim and where is not None else value

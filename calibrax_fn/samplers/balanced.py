@@ -11,10 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float, Integer, PyTree
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.labels import distinct_labels
+from calibrax_fn._contract.placement import varying_like
 from calibrax_fn._contract.types import Key, Labels, Size, typechecked
 from calibrax_fn.samplers.batches import Batches, Sampler
 
@@ -88,17 +89,21 @@ def _apportion(
     """Whole shares of `total` in proportion to `demand`, rounded at random, none above `most`."""
     offset = jax.random.uniform(key, demand.shape, demand.dtype)
 
-    def shares(rate: Array) -> Array:
-        return jnp.minimum(jnp.floor(rate * demand + offset), most).astype(int)
-
-    def halve(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Any, bounds: PyTree) -> PyTree:
         low, high = bounds
-        middle = (low + high) / 2
-        enough = shares(middle).sum(dtype=demand.dtype) >= total
-        return jnp.where(enough, low, middle), jnp.where(enough, middle, high)
+        rate = (low[0] + high[0]) / 2
+        # Computed once: a second copy might round another way, and the total would be off by one.
+        shares = jnp.minimum(jnp.floor(rate * demand + offset), most).astype(int)
+        shares = jax.lax.optimization_barrier(shares)
+        enough = shares.sum(dtype=demand.dtype) >= total
+        choose = functools.partial(jnp.where, enough)
+        return jax.tree.map(choose, (low, (rate, shares)), ((rate, shares), high))
 
-    zero = jnp.zeros_like(demand[0] + offset[0])
-    low, high = map(shares, jax.lax.fori_loop(0, 64, halve, (zero, zero + most + 1)))
+    start = (
+        (jnp.float32(0), jnp.zeros(len(demand), int)),
+        (jnp.float32(most), most * (demand > 0).astype(int)),
+    )
+    (_, low), (_, high) = jax.lax.fori_loop(0, 64, halve, varying_like(start, (demand, offset)))
     # The two rates are neighbouring floats. The classes that differ between them fill the rest.
     extra = jnp.minimum(jnp.cumsum(high - low), total - low.sum())
     return low + jnp.diff(extra, prepend=0)

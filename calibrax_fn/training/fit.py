@@ -79,7 +79,8 @@ def fit(
     example_count(inputs, labels)
     inputs, labels = jax.device_put((inputs, labels))
     check_finite(inputs, labels)
-    if check_data := getattr(inspect.unwrap(train_epoch), "check_data", None):
+    inner = inspect.unwrap(train_epoch, stop=lambda function: hasattr(function, "check_data"))
+    if check_data := getattr(inner, "check_data", None):
         check_data(state, inputs, labels)
 
     folder = None if checkpoint_dir is None else Path(checkpoint_dir)

@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(scope="module")
+def small_blocks():
+    """Make a small batch take the path of a huge one: several blocks, each with its own product."""
+    from calibrax_fn.geometry import blocks, matrices
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "_BLOCK_SCORES", 1)
+        patch.setattr(blocks, "_LEAST_ROWS", 4)
+        patch.setattr(matrices, "_WHOLE_GRAM", 0)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("CALIBRAX_FN_DATA")
+    if not folder:
+        pytest.skip("Set CALIBRAX_FN_DATA to the folder that holds omniglot/ and clinc150/.")
+    return Path(folder)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,144 @@
+"""Values and gradients against the float64 loops."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import calibrax_fn as cfn
+from tests import oracles
+from tests.grid import (
+    CASE,
+    CLASSES,
+    GRID,
+    LABELS,
+    assert_close,
+    batch,
+    every_loss,
+    every_pair_loss,
+    float64,
+    normal,
+    over,
+    value_and_grads,
+)
+
+
+def expected_grads(case, emb, labels, **options):
+    """Finite differences by every parameter, embedding and hyperparameter."""
+    start = float64((case.params, emb, case.hyperparameters))
+    leaves, structure = jax.tree.flatten(start)
+
+    def with_leaf(index, leaf):
+        params, emb, numbers = structure.unflatten([*leaves[:index], leaf, *leaves[index + 1 :]])
+        return case.expected(emb, labels, params=params, **numbers, **options)
+
+    return [oracles.gradient(functools.partial(with_leaf, i), x) for i, x in enumerate(leaves)]
+
+
+def test_the_grid_has_every_loss_and_twin():
+    losses = {name for name in cfn.__all__ if name.endswith("_loss")}
+    assert losses == {f"{case.name}_loss" for case in GRID} | {"mined_loss", "combined_loss"}
+    twins = {name for name in cfn.__all__ if name.endswith("_from_similarity")}
+    assert twins == {f"{case.name}_from_similarity" for case in GRID if case.formula}
+
+
+@every_loss
+def test_value_and_gradients(case):
+    emb, labels = batch()
+    value, grads = value_and_grads(case, emb, labels)
+    assert value > 0.01
+    assert_close(value, case.expected(emb, labels))
+    # At gSAP's temperature, the rounding of a float32 cosine alone is 1e-4 of a sigmoid's width.
+    assert_close(grads, expected_grads(case, emb, labels), 3e-4 if case.name == "gsap" else 1e-4)
+
+
+@every_loss
+def test_float64_stays_float64(case):
+    emb, labels = batch(1)
+    with jax.enable_x64():
+        value = case.loss(case.params, float64(emb), labels)
+    assert value.dtype == np.float64
+    assert_close(value, case.expected(emb, labels), 1e-6 if case.name == "gsap" else 1e-12)
+
+
+@every_loss
+@given(
+    labels=st.lists(st.integers(0, 4), min_size=len(LABELS), max_size=len(LABELS)),
+    kept=st.lists(st.integers(0, 4), min_size=len(LABELS), max_size=len(LABELS)),
+    seed=st.integers(0, 100),
+)
+def test_any_labels_and_mask(case, labels, kept, seed):
+    emb, labels = batch(seed, np.array(labels))
+    where = np.array(kept) != 4
+    value, _ = value_and_grads(case, emb, labels, where)
+    assert_close(value, case.expected(emb[where], labels[where]), floor=1)
+
+
+@over(case for case in GRID if case.has_rows)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_reductions(case, reduction):
+    emb, labels = batch()
+    value = case.loss(case.params, emb, labels, reduction=reduction)
+    assert_close(value, case.expected(emb, labels, reduction))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("triplet", {"mining": "all", "distance": "l2"}),
+        ("triplet", {"mining": "hard", "distance": "cosine"}),
+        ("triplet", {"mining": "semihard", "distance": "euclidean"}),
+        ("ntxent", {"negatives_only": True}),
+        ("proxy_nca", {"include_positive": True, "distance": "l2_squared"}),
+        ("proxy_nca", {"distance": "euclidean"}),
+        ("arcface", {"margin": np.linspace(0.1, 2.0, CLASSES)}),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "-".join(x),
+)
+def test_options(name, options):
+    case, (emb, labels) = CASE[name], batch()
+    value, grad = jax.value_and_grad(case.loss, 1)(case.params, emb, labels, **options)
+    expected = functools.partial(case.expected, labels=labels, **options)
+    assert_close(value, expected(emb))
+    assert_close(grad, oracles.gradient(expected, float64(emb)), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["cosface", "proxy_nca", "proxy_anchor"])
+def test_a_class_scores_its_best_centre(name):
+    case, params, (emb, labels) = CASE[name], CASE["subcenter_arcface"].params, batch()
+    assert_close(case.loss(params, emb, labels), case.expected(emb, labels, params=params))
+
+
+@every_pair_loss
+def test_twin_on_a_rectangle_ignores_invalid_entries(case):
+    scores = 0.02 * normal(5, 6, 9) + 3
+    positive, valid = normal(6, 6, 9) > 0.5, normal(7, 6, 9) > -0.8
+    valid[4], positive[2] = False, False
+
+    def expected(s):
+        terms = case.formula(float64(case.params), s, positive & valid, ~positive & valid)
+        return oracles.reduce(terms, "mean", 6)
+
+    spoiled = np.where(valid, scores, np.float32("nan"))
+    value, grad = jax.value_and_grad(case.twin, 1)(case.params, spoiled, positive, valid)
+    assert_close(value, expected(float64(scores)))
+    assert_close(grad, oracles.gradient(expected, float64(scores)), 1e-4)
+    assert not np.asarray(grad)[~valid].any()
+    assert np.isnan(case.twin(case.params, spoiled, positive))
+
+
+@every_pair_loss
+def test_twin_keeps_the_diagonal(case):
+    scores, matches = 0.1 * normal(8, 6, 9), np.eye(6, 9, dtype=bool)
+    terms = case.formula(float64(case.params), float64(scores), matches, ~matches)
+    assert terms
+    assert_close(case.twin(case.params, scores, matches), oracles.reduce(terms, "mean", 6))
+
+
+def test_class_logits():
+    emb, proxies, head = batch()[0], CASE["subcenter_arcface"].params, CASE["softmax"].params
+    assert_close(cfn.class_logits(proxies, emb), oracles.cosines(proxies, emb))
+    assert_close(cfn.class_logits(cfn.freeze(head), emb), emb @ head.weight.T + head.bias)

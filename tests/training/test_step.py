@@ -1,0 +1,136 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import calibrax_fn as cfn
+from tests.grid import GRID, assert_close, assert_same_bits, batch, over
+from tests.training.runs import INPUTS, KEY, LABELS, linear_state, stateful
+
+
+def moved(before, after):
+    return [bool((a != b).any()) for a, b in zip(*map(jax.tree.leaves, (before, after)))]
+
+
+@over(case for case in GRID if case.params is not None)
+def test_one_step_is_gradient_descent_on_model_and_loss(case):
+    (inputs, labels), model = batch(), eqx.nn.Linear(5, 5, key=KEY)
+    state = cfn.init_train_state(model, case.params, optax.sgd(0.1), key=KEY)
+    new, log = cfn.make_train_step(case.loss, optax.sgd(0.1))(state, inputs, labels)
+    start = model, case.params
+    value, grads = jax.jit(
+        jax.value_and_grad(lambda both: case.loss(both[1], jax.vmap(both[0])(inputs), labels))
+    )(start)
+    trained = cfn.get_model(new), new.loss_params
+    assert_close(
+        (log["loss"], trained), (value, jax.tree.map(lambda p, g: p - 0.1 * g, start, grads))
+    )
+    assert all(moved(start, trained))
+
+
+def test_frozen_parts_keep_every_bit_and_cost_no_optimiser_state():
+    def build(key):
+        return eqx.nn.Sequential([stateful(key), eqx.nn.BatchNorm(3, "batch", mode="batch")])
+
+    model, model_state = eqx.nn.make_with_state(build)(KEY)
+    model = eqx.tree_at(lambda m: m.layers[0], model, replace_fn=cfn.freeze)
+    parts = {"cos": cfn.freeze(cfn.init_proxies(4, 3, key=KEY))}
+    params = cfn.init_combined(parts | {"sig": cfn.init_logit_scale(learnable=False)})
+    optimizer = optax.adamw(0.1, weight_decay=0.5)
+    state = cfn.init_train_state(model, params, optimizer, key=KEY, model_state=model_state)
+    step = cfn.make_train_step(
+        cfn.combined_loss({"cos": cfn.cosface_loss, "sig": cfn.siglip_loss}), optimizer
+    )
+    new, _ = step(state, INPUTS, LABELS)
+    assert moved(state.model, new.model) == [False] * 6 + [True] * 2
+    assert moved(state.model_state, new.model_state) == [False] * 3 + [True] * 3
+    assert_same_bits(new.loss_params, state.loss_params)
+    assert new.loss_params.weights["cos"] == 1
+    assert new.loss_params.parts["sig"].bias == -10
+    assert sum(leaf.size for leaf in jax.tree.leaves(new.opt_state)) == 1 + 2 * 6
+
+
+def test_a_separate_rate_for_the_proxies():
+    rates = {"a": optax.sgd(0.0), "b": optax.adam(0.1)}
+    optimizer = optax.partition(rates, {"model": "a", "loss": "b"})
+    state = linear_state(optimizer, cfn.init_proxies(4, 3, key=KEY))
+    new, _ = cfn.make_train_step(cfn.cosface_loss, optimizer)(state, INPUTS, LABELS)
+    assert moved((state.model, state.loss_params), (new.model, new.loss_params)) == [0, 0, 1]
+
+
+def test_a_batch_that_is_not_finite_changes_only_the_key():
+    model, model_state = eqx.nn.make_with_state(stateful)(KEY)
+    optimizer = optax.adamw(0.1)
+    state = cfn.init_train_state(model, None, optimizer, key=KEY, model_state=model_state)
+    spoiled = np.where(np.arange(44)[:, None] == 5, np.nan, INPUTS)
+    new, log = cfn.make_train_step(cfn.supcon_loss, optimizer)(state, spoiled, LABELS)
+    assert log["skipped"]
+    assert new.key != state.key
+    assert_same_bits(eqx.tree_at(lambda s: s.key, new, state.key), state)
+
+
+def test_aux_is_logged_and_renews_untrained_state():
+    def counting(params, emb, labels, key, *, has_aux=False):
+        value = params["weight"] * jnp.square(emb).mean()
+        return value, {"rows": len(emb), "params": params | {"seen": params["seen"] + len(emb)}}
+
+    own = {"weight": jnp.ones(()), "seen": cfn.freeze(jnp.zeros(()))}
+    state = linear_state(optax.sgd(0.1), cfn.init_combined({"own": own}))
+    step = cfn.make_train_step(cfn.combined_loss({"own": counting}), optax.sgd(0.1))
+    state, _ = step(state, INPUTS, LABELS)
+    state, log = step(state, INPUTS, LABELS, where=np.arange(44) < 10)
+    assert set(log) == {"loss", "skipped", "loss/own", "loss/own/rows"}
+    assert log["loss/own/rows"] == 10
+    assert cfn.unfreeze(state.loss_params).parts["own"]["seen"] == 54
+    assert state.loss_params.parts["own"]["weight"] < 1
+
+
+def test_pytrees_of_data_through_apply():
+    def apply(model, model_state, batch, key, *, inference):
+        return {k: model["act"](x @ model["w"]) for k, x in batch.items()}, model_state + 1
+
+    def two_towers(params, emb, labels, key):
+        similarity = cfn.cosine_similarity(emb["a"], emb["b"])
+        return cfn.ntxent_from_similarity(
+            None, similarity, labels["y"][:, None] == labels["y"][None]
+        )
+
+    model, inputs = {"w": INPUTS[:6, :3], "act": jnp.tanh}, {"a": INPUTS, "b": INPUTS[::-1]}
+    key = jax.random.PRNGKey(0)
+    state = cfn.init_train_state(
+        model, None, optax.sgd(0.1), key=key, model_state=jnp.array(0), apply=apply
+    )
+    state, _ = cfn.make_train_step(two_towers, optax.sgd(0.1))(state, inputs, {"y": LABELS})
+    assert cfn.get_model_state(state) == 1
+    expected = apply(cfn.get_model(state), 0, inputs, key, inference=True)[0]
+    assert_close(cfn.embed(state, inputs, batch_size=16), expected)
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_embedding_with_untrained_batchnorm(mode):
+    def build():
+        return eqx.nn.Sequential([eqx.nn.BatchNorm(6, "batch", mode=mode), eqx.nn.Dropout(0.5)])
+
+    model, model_state = eqx.nn.make_with_state(build)()
+    state = cfn.init_train_state(model, None, optax.sgd(1), key=KEY, model_state=model_state)
+    emb = np.asarray(cfn.embed(state, INPUTS, batch_size=5))
+    assert np.isfinite(emb).all()
+    assert_close(cfn.normalize(emb), cfn.normalize(INPUTS))
+    assert cfn.embed(state, INPUTS[:0]).shape == (0, 6)
+    with pytest.raises(ValueError, match="make_with_state"):
+        cfn.init_train_state(build(), None, optax.sgd(1), key=KEY)
+
+
+def test_one_device_and_four_agree():
+    optimizer = optax.sgd(0.1)
+    state = linear_state(
+        optimizer, cfn.init_combined({"a": cfn.init_proxies(4, 3, key=KEY), "b": None})
+    )
+    loss = cfn.combined_loss({"a": cfn.arcface_loss, "b": cfn.supcon_loss})
+    step = cfn.make_train_step(loss, optimizer)
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.device_put((INPUTS, LABELS), jax.NamedSharding(mesh, jax.P("rows")))
+    one, four = step(state, INPUTS, LABELS)[0], step(state, *sharded)[0]
+    assert_close((four.model, four.loss_params), (one.model, one.loss_params))
