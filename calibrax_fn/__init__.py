@@ -1,7 +1,13 @@
 """Deep metric learning for JAX, as pure functions over pytrees."""
 
+from calibrax_fn.decisions.gallery import Calibration, Gallery, build_gallery, enrol, with_threshold
+from calibrax_fn.decisions.gallery_file import load_gallery, save_gallery
+from calibrax_fn.decisions.open_set import calibrate, choose_threshold, open_set_metrics
+from calibrax_fn.decisions.prediction import Prediction, confused_pairs, predict
 from calibrax_fn.evaluation.retrieval import per_query_metrics, retrieval_metrics
 from calibrax_fn.evaluation.search import top_k
+from calibrax_fn.evaluation.summaries import bootstrap_intervals, per_class_metrics
+from calibrax_fn.evaluation.verification import global_metrics
 from calibrax_fn.geometry.distances import cosine_similarity, pairwise_distances
 from calibrax_fn.geometry.masks import pair_masks
 from calibrax_fn.geometry.reductions import reduce_terms
@@ -53,7 +59,7 @@ from calibrax_fn.miners.mined import MinedIndices
 from calibrax_fn.miners.triplets import mine_batch_hard, mine_hard_negatives, mine_semihard
 from calibrax_fn.samplers.balanced import class_balanced
 from calibrax_fn.samplers.batches import Batches, shuffled
-from calibrax_fn.training.checkpoints import load_checkpoint, save_checkpoint
+from calibrax_fn.training.checkpoints import load_checkpoint, load_model, save_checkpoint
 from calibrax_fn.training.epoch import make_train_epoch
 from calibrax_fn.training.fit import fit
 from calibrax_fn.training.forward import embed
@@ -61,31 +67,42 @@ from calibrax_fn.training.run_folder import best_checkpoint, latest_checkpoint
 from calibrax_fn.training.state import TrainState, get_model, get_model_state, init_train_state
 from calibrax_fn.training.step import make_train_step
 from calibrax_fn.training.storage import CheckpointError
+from calibrax_fn.training.validation import validation_callback
 
 __all__ = [
     "Batches",
+    "Calibration",
     "CheckpointError",
     "Combined",
     "Frozen",
+    "Gallery",
     "LinearHead",
     "LogitScale",
     "MinedIndices",
+    "Prediction",
     "Proxies",
     "TrainState",
     "arcface_loss",
     "best_checkpoint",
+    "bootstrap_intervals",
+    "build_gallery",
+    "calibrate",
+    "choose_threshold",
     "class_balanced",
     "class_logits",
     "combined_loss",
+    "confused_pairs",
     "contrastive_from_similarity",
     "contrastive_loss",
     "cosface_loss",
     "cosine_similarity",
     "embed",
+    "enrol",
     "fit",
     "freeze",
     "get_model",
     "get_model_state",
+    "global_metrics",
     "gsap_from_similarity",
     "gsap_loss",
     "init_combined",
@@ -96,6 +113,8 @@ __all__ = [
     "init_train_state",
     "latest_checkpoint",
     "load_checkpoint",
+    "load_gallery",
+    "load_model",
     "make_train_epoch",
     "make_train_step",
     "mine_batch_hard",
@@ -105,14 +124,18 @@ __all__ = [
     "normalize",
     "ntxent_from_similarity",
     "ntxent_loss",
+    "open_set_metrics",
     "pair_masks",
     "pairwise_distances",
+    "per_class_metrics",
     "per_query_metrics",
+    "predict",
     "proxy_anchor_loss",
     "proxy_nca_loss",
     "reduce_terms",
     "retrieval_metrics",
     "save_checkpoint",
+    "save_gallery",
     "shuffled",
     "siglip_from_similarity",
     "siglip_loss",
@@ -129,4 +152,6 @@ __all__ = [
     "triplet_margin_from_similarity",
     "triplet_margin_loss",
     "unfreeze",
+    "validation_callback",
+    "with_threshold",
 ]

@@ -60,6 +60,6 @@ def scores_between(
 ) -> Float[Array, "rows columns"]:
     """The scores of some queries against some items, with `-inf` where they are not `valid`."""
     measure = SIMILARITY if distance == "cosine" else distance
-    products = inner_products(queries, items.T, "highest")
-    values = from_products(measure, products, queries, items.T, valid)
+    products = inner_products(queries, items, "highest")
+    values = from_products(measure, products, queries, items, valid)
     return jnp.where(valid, values if measure == SIMILARITY else -values, -jnp.inf)

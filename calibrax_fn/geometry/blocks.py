@@ -16,7 +16,9 @@ Carry = TypeVar("Carry")
 # Enough scores to keep two cores busy, few enough to stay in cache.
 _BLOCK_SCORES = 3 * 2**19
 # Fewer rows than this leave the products waiting for memory.
-_LEAST_ROWS = 128
+_LEAST_ROWS = 256
+# For a very wide matrix, memory comes first.
+_MOST_SCORES = 2**25
 
 
 class Block(NamedTuple):
@@ -47,7 +49,8 @@ Formula: TypeAlias = Callable[[Any, Any], Any]
 def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:
     """The rows as `(blocks, rows of a block, ...)`, in blocks as even as can be."""
     height, width = matrix.shape
-    count = -(-height // (most or max(_LEAST_ROWS, _BLOCK_SCORES // width)))
+    fitting = max(1, min(max(_LEAST_ROWS, _BLOCK_SCORES // width), _MOST_SCORES // width))
+    count = -(-height // (most or fitting))
     size = -(-height // count)
 
     def stack(x: Array) -> Array:

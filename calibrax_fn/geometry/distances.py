@@ -20,7 +20,9 @@ def to_points(
     """The vectors whose inner products give `measure`. `where` marks the last set's real rows."""
     dtype = working_dtype(*sets)
     if measure == "euclidean":
-        centre = rough_centre(sets[-1].astype(dtype), where)
+        others = [jnp.ones(len(x), bool) for x in sets[:-1]]
+        real = None if where is None else jnp.concatenate([*others, where])
+        centre = rough_centre(jnp.concatenate([x.astype(dtype) for x in sets]), real)
         return [x.astype(dtype) - centre for x in sets]
     return [normalize(x.astype(dtype)) for x in sets]
 
@@ -29,7 +31,7 @@ def from_products(
     measure: str,
     products: Float[Array, "rows columns"],
     rows: Float[Array, "rows dim"],
-    columns: Float[Array, "dim columns"],
+    columns: Float[Array, "columns dim"],
     needed: Bool[Array, "#rows #columns"],
 ) -> Float[Array, "rows columns"]:
     """`measure` between points, given their products. It is accurate wherever it is `needed`."""
@@ -37,7 +39,7 @@ def from_products(
         return products
     if measure == "cosine":
         return 1 - products
-    size = jnp.square(rows).sum(1, keepdims=True) + jnp.square(columns).sum(0, keepdims=True)
+    size = jnp.square(rows).sum(1, keepdims=True) + jnp.square(columns).sum(1)[None]
     squared = size - 2 * products
     if measure == "l2_squared":
         return squared
@@ -49,14 +51,14 @@ def _without_cancellation(
     squared: Float[Array, "rows columns"],
     size: Float[Array, "rows columns"],
     rows: Float[Array, "rows dim"],
-    columns: Float[Array, "dim columns"],
+    columns: Float[Array, "columns dim"],
     needed: Bool[Array, "#rows #columns"],
 ) -> Float[Array, "rows columns"]:
     """Squared distances, from differences if `‖a‖² + ‖b‖² − 2ab` lost half its digits anywhere."""
     eps = float(jnp.finfo(squared.dtype).eps)
 
     def from_differences(_: tuple[Array, Array]) -> tuple[Array, Array]:
-        exact = jax.lax.map(lambda row: jnp.square(row[None] - columns.T).sum(1), rows)
+        exact = jax.lax.map(lambda row: jnp.square(row[None] - columns).sum(1), rows)
         # Points closer than their own rounding have no direction between them to follow.
         return jnp.zeros_like(cancelled), jnp.where(exact <= eps**2 * size, 0, exact)
 
@@ -87,10 +89,10 @@ def _matrix(measure: str, a: Array, b: Array | None, precision: Precision) -> Ar
     if b is None:
         (a,) = to_points(measure, a)
         apart = ~jnp.eye(len(a), dtype=bool)
-        matrix = from_products(measure, gram(a, precision), a, a.T, apart)
+        matrix = from_products(measure, gram(a, precision), a, a, apart)
         return matrix if measure == SIMILARITY else jnp.where(apart, matrix, 0)
     a, b = to_points(measure, a, b)
-    return from_products(measure, inner_products(a, b.T, precision), a, b.T, jnp.ones((1, 1), bool))
+    return from_products(measure, inner_products(a, b, precision), a, b, jnp.ones((1, 1), bool))
 
 
 def _public(function: Function) -> Function:

@@ -24,7 +24,7 @@ def within_batch(
     (points,) = to_points(measure, jnp.asarray(emb), where=batch.kept)
     products = gram(points, precision) if len(points) <= _WHOLE_GRAM else None
     read = functools.partial(_read_within, measure, precision)
-    return ScoreMatrix(read, (len(points),) * 2, (points, batch, products), (points.T, batch))
+    return ScoreMatrix(read, (len(points),) * 2, (points, batch, products), (points, batch))
 
 
 def _read_within(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:

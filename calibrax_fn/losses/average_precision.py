@@ -29,11 +29,11 @@ from calibrax_fn.miners.mined import MinedIndices, only_mined
 
 
 def _imprecision(block: Block, positive: Positive, temperature: Array) -> Array:
-    above = jax.nn.sigmoid((block.scores - positive.score[:, None]) * (1 / temperature))
-    negatives = row_sum(above, block.negative)
-    positives = row_sum(above, block.positive & ~positive.here) + 0.5
-    # Not `1 − R⁺/R`, which rounds to 0 as the ranking gets good.
-    return negatives / (negatives + positives)
+    gap = (block.scores - positive.score[:, None]) * (1 / temperature)
+    others = (block.positive | block.negative) & ~positive.here
+    above = jax.nn.sigmoid(jnp.where(others, gap, -jnp.inf))
+    # `R⁻/R`, not `1 − R⁺/R`, which rounds to 0 as the ranking gets good.
+    return row_sum(above, block.negative) / (above.sum(1) + 0.5)
 
 
 def _smooth_ap(block: Block, temperature: Array) -> Terms:

@@ -1,6 +1,7 @@
 """Scores between the rows of a batch and a table of classes."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -41,15 +42,16 @@ def against_classes(
     table, batch = without_marks(params), members(labels, where)
     if isinstance(table, LinearHead):
         dtype = working_dtype(emb, table.weight)
-        points, centres = jnp.asarray(emb, dtype), table.weight.astype(dtype)[None]
+        points, centres = jnp.asarray(emb, dtype), [table.weight.astype(dtype)]
         bias = table.bias.astype(dtype)
     else:
-        by_centre = table.weight.swapaxes(0, 1)
-        points, flat = to_points(measure, jnp.asarray(emb), jnp.concatenate(by_centre))
-        centres, bias = flat.reshape(by_centre.shape), None
+        *centres, points = to_points(
+            measure, *jnp.unstack(table.weight, axis=1), jnp.asarray(emb), where=batch.kept
+        )
+        bias = None
     read = functools.partial(_read_rows, measure, precision)
     shape = len(points), len(table.weight)
-    return ScoreMatrix(read, shape, (points, batch), ([c.T for c in centres], bias))
+    return ScoreMatrix(read, shape, (points, batch), (centres, bias))
 
 
 def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> ClassBlock:
@@ -58,7 +60,7 @@ def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree)
         from_products(measure, inner_products(points, c, precision), points, c, batch.kept[:, None])
         for c in centres
     )
-    scores = functools.reduce(jnp.maximum if measure == SIMILARITY else jnp.minimum, each)
+    scores = _best(each, jnp.greater if measure == SIMILARITY else jnp.less)
     scores = scores if bias is None else scores + bias[None, :]
     others = batch.kept[:, None] & ~is_column(batch.labels, scores.shape[1])
     return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.labels, batch.kept)
@@ -70,6 +72,7 @@ def classes_against(
     """Cosines with the classes as rows and the batch as columns."""
     weight = without_marks(params).weight
     classes = members(jnp.arange(len(weight), dtype=labels.dtype))
+    # Transposed, because XLA's CPU product is twice as fast for this gradient's shape that way.
     shared = normalize(emb).T, members(labels, where)
     read = functools.partial(_read_classes, precision)
     return ScoreMatrix(read, (len(weight), len(emb)), (weight, classes), shared)
@@ -77,9 +80,16 @@ def classes_against(
 
 def _read_classes(precision: Precision, rows: PyTree, shared: PyTree) -> Block:
     (weight, classes), (points, batch) = rows, shared
-    each = (inner_products(c, points, precision) for c in normalize(weight).swapaxes(0, 1))
-    scores = functools.reduce(jnp.maximum, each)
+    each = (
+        jnp.matmul(normalize(c), points, precision=precision) for c in jnp.unstack(weight, axis=1)
+    )
+    scores = _best(each, jnp.greater)
     return Block(scores, *masks_between(classes, batch, same_set=False), classes.index)
+
+
+def _best(each: Iterable[Array], beats: Callable[[Array, Array], Array]) -> Array:
+    """The score of each class's best centre. The first of equals wins, and gets the gradient."""
+    return functools.reduce(lambda a, b: jnp.where(beats(b, a) | jnp.isnan(b), b, a), each)
 
 
 def _public(function: Function) -> Function:

@@ -1,21 +1,24 @@
 """Saving a training state, and loading it back bit for bit."""
 
+import dataclasses
 import os
 import re
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, PyTree
 
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.losses.freezing import unfreeze
 from calibrax_fn.training import storage
 from calibrax_fn.training.environment import environment
-from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.state import TrainState, init_train_state
 from calibrax_fn.training.storage import CheckpointError
 
 History = list[dict[str, Any]]
@@ -48,6 +51,36 @@ def load_checkpoint(path: str | os.PathLike, like: TrainState) -> TrainState:
     return read_state(Path(path), like)[0]
 
 
+@typechecked
+def load_model(
+    path: str | os.PathLike,
+    like: Any,
+    *,
+    model_state: Any = None,
+    apply: Callable[..., Any] | None = None,
+) -> TrainState:
+    """The trained model of a checkpoint, with no need for its optimiser or its loss's parameters.
+
+    Args:
+        path: From `save_checkpoint`, `best_checkpoint` or `latest_checkpoint`.
+        like: A model of the same architecture, with any weights.
+        model_state, apply: As for `init_train_state`.
+
+    Returns:
+        A state for `embed`, `get_model` and `get_model_state`. It cannot be trained on.
+
+    >>> like = eqx.nn.Linear(3, 2, key=jax.random.key(0))
+    >>> trained = cfn.load_model(cfn.best_checkpoint("finished-run"), like)
+    >>> cfn.embed(trained, jnp.eye(3)).shape
+    (3, 2)
+    """
+    blank = init_train_state(
+        like, None, optax.identity(), key=jax.random.key(0), model_state=model_state, apply=apply
+    )
+    fields = "model", "model_state", "epoch", "step"
+    return _read_fields(Path(path), storage.verify(Path(path)), blank, fields)
+
+
 def write_state(path: Path, state: TrainState, history: History) -> None:
     """Save the state, with the history that led to it."""
     leaves = _by_name(state)
@@ -67,7 +100,7 @@ def write_state(path: Path, state: TrainState, history: History) -> None:
 def read_state(path: Path, like: TrainState) -> tuple[TrainState, History]:
     """Load a state to train on, with the history that led to it."""
     record = storage.verify(path)
-    state = read_leaves(path, record, like, "")
+    state = _read_fields(path, record, like, [field.name for field in dataclasses.fields(like)])
     then, now = record["environment"], environment()
     changes = [
         f"{k} was {then[k]!r} and is {now[k]!r}" for k in now if then.get(k, now[k]) != now[k]
@@ -81,14 +114,20 @@ def read_state(path: Path, like: TrainState) -> tuple[TrainState, History]:
     return state, record["history"]
 
 
-def read_leaves(path: Path, record: dict[str, Any], like: PyTree, prefix: str) -> PyTree:
-    """The part of a verified checkpoint whose leaf names start with `prefix`, shaped as `like`."""
+def _read_fields(
+    path: Path, record: dict[str, Any], like: TrainState, fields: Sequence[str]
+) -> TrainState:
+    """`like`, with these of its fields taken from a verified checkpoint."""
+
+    def chosen(name: str) -> bool:
+        return re.split(r"[.\[]", name)[1] in fields
+
     saved = {
         entry["name"]: (str(index), entry)
         for index, entry in enumerate(record["leaves"])
-        if re.match(re.escape(prefix) + r"([.\[]|$)", entry["name"])
+        if chosen(entry["name"])
     }
-    wanted = {prefix + name: leaf for name, leaf in _by_name(like)}
+    wanted = {name: leaf for name, leaf in _by_name(like) if chosen(name)}
     for name in [*wanted, *saved]:
         has = _shown(saved[name][1]) if name in saved else "absent"
         needs = _shown(_describe(name, wanted[name])) if name in wanted else "absent"
@@ -100,9 +139,9 @@ def read_leaves(path: Path, record: dict[str, Any], like: PyTree, prefix: str) -
     arrays = storage.read_arrays(path.resolve(), record)
 
     def restore(name: str, leaf: Array) -> Array:
-        index, entry = saved[name]
-        if not leaf.size:
+        if name not in wanted or not leaf.size:
             return leaf
+        index, entry = saved[name]
         value = jnp.asarray(arrays[index])
         if _is_key(leaf):
             value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
@@ -110,7 +149,7 @@ def read_leaves(path: Path, record: dict[str, Any], like: PyTree, prefix: str) -
             value = jax.lax.convert_element_type(value, type(np.zeros((), value.dtype).item()))
         return jax.device_put(value, leaf.sharding) if getattr(leaf, "committed", False) else value
 
-    return jax.tree.structure(like).unflatten(restore(*item) for item in wanted.items())
+    return jax.tree.structure(like).unflatten(restore(*item) for item in _by_name(like))
 
 
 def _by_name(tree: PyTree) -> list[tuple[str, Array]]:

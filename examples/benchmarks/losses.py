@@ -11,7 +11,7 @@ import time
 import jax
 import numpy as np
 from peers import PEERS
-from timing import best_times, print_header, print_machine, print_row
+from timing import best_times, keep_freed_memory, print_header, print_machine, print_row
 
 import calibrax_fn as cfn
 
@@ -28,12 +28,23 @@ def params_for(name, classes, dim):
     return cfn.init_logit_scale() if "LogitScale" in kind else None
 
 
+def products_alone(params, emb):
+    """The floor: the product for the scores, and those that any exact dense gradient needs."""
+    if not hasattr(params, "weight"):
+        return functools.partial(jax.jit(lambda x: (x @ x.T) @ x), emb)
+    table = params.weight.reshape(-1, emb.shape[1])
+    return functools.partial(jax.jit(lambda x, w: ((s := x @ w.T) @ w, s.T @ x)), emb, table)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"batch": 1024, "per-class": 4, "dim": 128, "classes": 10_000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--only", nargs="+", default=[])
+    parser.add_argument("--default-allocator", action="store_true", help="as a plain program runs")
     given = parser.parse_args()
+    if not given.default_allocator:
+        keep_freed_memory()
 
     random = np.random.default_rng(0)
     labels = random.permutation(given.classes)[random.permutation(given.batch) // given.per_class]
@@ -41,9 +52,8 @@ def main():
     emb, labels = jax.device_put((emb, labels))
 
     print_machine("torch", "pytorch-metric-learning", "calibrax")
-    print_header(
-        "loss", "ours, ms", "fastest peer", "its ms", "times faster", "eager, ms", "compile, s"
-    )
+    columns = "ours", "fastest peer", "peer's", "times faster", "floor", "eager", "compile, s"
+    print_header("loss (times in ms)", *columns)
     for case, peers in PEERS.items():
         name, *variant = case.split()
         if given.only and name not in given.only:
@@ -63,19 +73,12 @@ def main():
         calls |= {
             p.library: p.build(params, emb, labels) for p in peers if given.batch <= p.largest_batch
         }
-        ms = {k: 1000 * seconds for k, seconds in best_times(calls, seconds=2).items()}
-        ours, not_jitted = ms.pop("ours"), ms.pop("eager")
+        calls["floor"] = products_alone(params, emb)
+        ms = {k: 1000 * seconds for k, seconds in best_times(calls, seconds=2, rounds=5).items()}
+        ours, not_jitted, floor = (ms.pop(k) for k in ("ours", "eager", "floor"))
         peer = min(ms, key=ms.get)
-        ratio = f"{ms[peer] / ours:.1f}"
-        print_row(
-            case,
-            f"{ours:.1f}",
-            peer,
-            f"{ms[peer]:.1f}",
-            ratio,
-            f"{not_jitted:.1f}",
-            f"{compiling:.1f}",
-        )
+        figures = ms[peer], ms[peer] / ours, floor, not_jitted, compiling
+        print_row(case, f"{ours:.1f}", peer, *(f"{x:.1f}" for x in figures))
 
 
 if __name__ == "__main__":

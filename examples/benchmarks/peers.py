@@ -4,7 +4,8 @@ Each builder takes our parameters and a batch, and returns a call that computes 
 gradients by the embeddings and by whatever the loss learns. It returns the first two.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,8 @@ DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 class Peer(NamedTuple):
     library: str
     build: Callable
-    equals: dict | None = {}  # The options that make ours the same; None if the formulas differ.
+    # The options that make ours the same; None if the formulas differ.
+    equals: Mapping | None = MappingProxyType({})
     largest_batch: float = float("inf")  # Past this it needs many seconds or gigabytes.
 
 

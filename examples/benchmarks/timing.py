@@ -1,5 +1,6 @@
 """Timing rivals fairly on a machine whose speed drifts."""
 
+import ctypes
 import os
 import platform
 import time
@@ -24,6 +25,18 @@ def best_times(calls, seconds=3.0, rounds=3):
                 jax.block_until_ready(call())
                 best[name] = min(best[name], time.perf_counter() - start)
     return best
+
+
+def keep_freed_memory():
+    """Stop glibc from handing large buffers back to the system after every call.
+
+    Whether it does depends on what ran before, and the page faults can triple a time, PyTorch's
+    most of all. This puts every library at its best. Call it before any of them starts threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def print_machine(*packages):
