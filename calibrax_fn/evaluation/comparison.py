@@ -28,6 +28,7 @@ class Comparison(NamedTuple):
     class_size: Integer[np.ndarray, "queries"]
     matches: Integer[np.ndarray, "queries"]  # The class's size, less what is left out.
     distance: str
+    symmetric: bool  # The queries are the gallery.
 
 
 def compare(
@@ -68,7 +69,7 @@ def compare(
             "No query has a match: none shares its label with a gallery item that is not left "
             "out, as the query itself or as one of its group."
         )
-    return Comparison(queries, items, orders[0], first, size, matches, distance)
+    return Comparison(queries, items, orders[0], first, size, matches, distance, gallery is None)
 
 
 def _encode(

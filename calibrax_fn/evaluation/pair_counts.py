@@ -2,8 +2,8 @@
 
 That is all that a metric of one global list needs. The matrix is visited a tile at a time: first
 the tiles that hold positives, to collect their scores, then all tiles, to count the negatives
-against those. Both passes run one compiled program, so a pair gets the same bits in each. If the
-positives have more distinct scores than fit in memory, the highest are done first, then the next.
+against those. If the positives have more distinct scores than fit in memory, the highest are done
+first, then the next.
 """
 
 import functools
@@ -16,12 +16,15 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 from tqdm.auto import tqdm
 
-from calibrax_fn.evaluation.comparison import Comparison, Side
-from calibrax_fn.evaluation.scoring import scores_between
+from calibrax_fn.evaluation.comparison import Comparison
+from calibrax_fn.evaluation.threads import in_threads
+from calibrax_fn.evaluation.tiles import Tiles, cut_into_tiles, tile_scores
 
-_TILE = 1024
+# Distinct scores in rising order, and how often each occurs.
+Tally = tuple[np.ndarray, np.ndarray]
+
 _MOST_DISTINCT = 2**24
-_BUFFER = 2**23
+_BUFFER = 2**24
 
 
 class Steps(NamedTuple):
@@ -38,93 +41,71 @@ def pair_totals(comparison: Comparison) -> tuple[int, int]:
     return int(comparison.matches.sum()), pairs - int(comparison.class_size.sum())
 
 
-def walk_pairs(comparison: Comparison, symmetric: bool, bar: tqdm) -> Iterator[Steps]:
-    """The whole list in stretches. If `symmetric`, one triangle is computed and counted twice."""
-    queries, items = _tiles(comparison.queries), _tiles(comparison.items)
-    every = [(i, j) for i in range(len(queries)) for j in range(i * symmetric, len(items))]
-    spans = [[(t.labels[0], t.labels[:n].max()) for t, n in side] for side in (queries, items)]
-    mixed = [(i, j) for i, j in every if _overlap(spans[0][i], spans[1][j])]
+def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
+    """The whole list, in stretches."""
+    queries, items, mixed = cut_into_tiles(comparison)
+    every = np.triu(np.ones_like(mixed)) if comparison.symmetric else np.ones_like(mixed)
+    visits = {True: np.argwhere(every & mixed), False: np.argwhere(every)}
 
-    def scores(positive: bool, low: float, high: float) -> Iterator[np.ndarray]:
+    def runs(positive: bool, low: float, high: float) -> Iterator[Tally]:
+        """The scores from `low` up to `high`, a bufferful at a time."""
+
+        def of_tile(at: np.ndarray) -> np.ndarray:
+            upper = comparison.symmetric and at[0] == at[1]
+            tile = np.asarray(_flat_tile(queries, items, *at, upper, comparison.distance, positive))
+            return tile.compress((tile >= low) & (tile < high))
+
         held, size = [], 0
-        for i, j in mixed if positive else every:
-            flags = positive, symmetric and i == j
-            tile = np.asarray(
-                _tile_scores(queries[i], items[j], *flags, comparison.distance)
-            ).ravel()
-            held.append(tile[(tile >= low) & (tile < high)])
-            size += len(held[-1])
+        for done, scores in enumerate(in_threads(of_tile, visits[positive]), 1):
+            held.append(scores)
+            size += len(scores)
             bar.update()
-            if size >= _BUFFER:
-                yield np.concatenate(held)
-                held, size = [], 0
-        if size:
-            yield np.concatenate(held)
+            if size >= _BUFFER or (size and done == len(visits[positive])):
+                run, held, size = np.concatenate(held), [], 0
+                yield np.unique(run, return_counts=True)
 
-    copies, high, higher = 1 + symmetric, np.inf, 0
-    left = pair_totals(comparison)[0]
-    lowest = np.finfo(comparison.queries.points.dtype).min
+    # One triangle stands for both.
+    copies = 1 + comparison.symmetric
+    left, high, higher = pair_totals(comparison)[0], np.inf, 0
     while left:
-        bar.total += len(mixed) + len(every)
-        values, counts = _highest_distinct(scores(True, lowest, high))
-        above, at_least, seen = np.full(len(values), higher), np.full(len(values), higher), 0
-        for run in scores(False, values[0], high):
-            run.sort()
-            above += len(run) - run.searchsorted(values, "right")
-            at_least += len(run) - run.searchsorted(values, "left")
-            seen += len(run)
-        for end in range(len(values), 0, -(2**20)):
-            part = slice(max(end - 2**20, 0), end)
-            yield Steps(*(copies * x[part][::-1] for x in (counts, above, at_least)))
-        high, higher, left = values[0], higher + seen, left - copies * int(counts.sum())
-
-
-def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
-    return a[0] <= b[1] and b[0] <= a[1]
-
-
-def _tiles(side: Side) -> list[tuple[Side, int]]:
-    """Runs of rows of one length, each with the number that are real."""
-    arrays, count = jax.device_get(side), len(side.labels)
-    size = min(count, _TILE)
-    return [
-        (
-            Side(*(np.resize(x[at : at + size], (size, *x.shape[1:])) for x in arrays)),
-            min(size, count - at),
+        bar.total += len(visits[True]) + len(visits[False])
+        values, counts = _highest_distinct(
+            runs(True, np.finfo(queries.side.points.dtype).min, high)
         )
-        for at in range(0, count, size)
-    ]
+        # The negatives from each value up to the next, and those equal to it.
+        between, ties = np.zeros((2, len(values)), np.int64)
+        for scores, times in runs(False, values[0], high):
+            at = values.searchsorted(scores, "right") - 1
+            np.add.at(between, at, times)
+            tied = values[at] == scores
+            ties[at[tied]] += times[tied]
+        for start in range(0, len(values), 2**20):
+            stretch = [copies * x[::-1][start : start + 2**20] for x in (counts, between, ties)]
+            at_least = higher + np.cumsum(stretch[1])
+            yield Steps(stretch[0], at_least - stretch[2], at_least)
+            higher = at_least[-1]
+        left, high = left - copies * int(counts.sum()), values[0]
+        del values, counts, between, ties
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _tile_scores(
-    queries: tuple[Side, Array],
-    items: tuple[Side, Array],
-    positive: Array,
-    upper: Array,
-    distance: str,
-) -> Float[Array, "rows columns"]:
-    """The scores of a tile's positive or negative pairs, with `-inf` elsewhere."""
-    (a, height), (b, width) = queries, items
-    row, column = jnp.arange(len(a.labels))[:, None], jnp.arange(len(b.labels))[None, :]
-    same = a.labels[:, None] == b.labels[None, :]
-    valid = (row < height) & (column < width) & (~upper | (column > row))
-    valid &= ~(same & (a.groups[:, None] == b.groups[None, :]))
-    return jnp.where(
-        same == positive, scores_between(a.points, b.points, valid, distance), -jnp.inf
-    )
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _flat_tile(
+    queries: Tiles, items: Tiles, i: Array, j: Array, upper: Array, distance: str, positive: bool
+) -> Float[Array, "pairs"]:
+    scores = tile_scores(queries, items, i, j, distance, positive=positive)
+    return jnp.where(upper & jnp.tri(*scores.shape, dtype=bool), -jnp.inf, scores).ravel()
 
 
-def _highest_distinct(runs: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The highest distinct scores that fit in memory, in rising order, and their counts."""
-    values, counts = np.unique(next(runs), return_counts=True)
-    for run in runs:
+def _highest_distinct(runs: Iterator[Tally]) -> Tally:
+    """The runs as one, cut to the highest scores that fit in memory."""
+    values, counts = next(runs)
+    for new, times in runs:
         if len(values) >= _MOST_DISTINCT:
             values, counts = values[-_MOST_DISTINCT:], counts[-_MOST_DISTINCT:]
-            run = run[run >= values[0]]
-        new, times = np.unique(run, return_counts=True)
+            first = new.searchsorted(values[0])
+            new, times = new[first:], times[first:]
         at = values.searchsorted(new)
-        known = values[np.minimum(at, len(values) - 1)] == new
+        known = values.take(at, mode="clip") == new
         counts[at[known]] += times[known]
         values = np.insert(values, at[~known], new[~known])
         counts = np.insert(counts, at[~known], times[~known])

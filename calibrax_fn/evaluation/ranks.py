@@ -1,114 +1,137 @@
-"""The rank of every match of every query, without the whole score matrix.
+"""The ranks of each query's best matches, without the whole score matrix.
 
 The `i`-th best match has rank `i` plus the number of negatives that score at least as high, which
-puts negatives first among ties. If only the first few ranks matter, the device keeps just that many
-negatives. Otherwise each row goes to NumPy, whose sort is some twenty times faster than XLA's on
-a CPU.
+puts negatives first among ties. For a few matches per query those negatives are counted on the
+device. For many, each row goes to NumPy, whose sort is far faster than XLA's on a CPU.
 """
 
 import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Integer, PyTree
+from jaxtyping import Array, Float, Integer
 
 from calibrax_fn.evaluation.comparison import Comparison, Side
 from calibrax_fn.evaluation.scoring import scores_between
-from calibrax_fn.evaluation.search import WIDEST_TILE, highest, padded
-from calibrax_fn.geometry.blocks import ScoreMatrix, map_blocks
+from calibrax_fn.evaluation.search import highest
+from calibrax_fn.evaluation.threads import in_threads
+from calibrax_fn.evaluation.tiles import GRAIN, Tiles, cut_into_tiles, tile_scores
 
-Result = TypeVar("Result")
+Ranks: TypeAlias = Float[np.ndarray, "rows depth"]
+PerRow: TypeAlias = Integer[np.ndarray, "rows"]
 
-_MOST_KEPT = 256  # Past this depth, sorting whole rows is quicker than selecting.
+# Up to this many counts cost less than a sort.
+_MOST_COUNTED = GRAIN
 _SCORES_PER_CALL = 2**22
-_SELECTED_PER_CALL = 2**27
+_SLABS = 8
 
 
 def map_ranks(
-    summarise: Callable[[Float[np.ndarray, "rows width"], Integer[np.ndarray, "rows"]], Result],
-    comparison: Comparison,
-    depth: int,
-) -> Iterator[tuple[Integer[np.ndarray, "rows"], Result]]:
+    summarise: Callable[[Ranks, PerRow], Any], comparison: Comparison, depth: int
+) -> Iterator[tuple[PerRow, Any]]:
     """For one batch of queries after another, their indices and `summarise(ranks, matches)`.
 
-    `ranks` rises along each row, and is infinite past the query's matches. A rank
-    beyond `depth` may only be known to be beyond it. Queries with no match are passed over.
+    `ranks` holds the ranks of a query's `depth` best matches, and is infinite where it has no more.
+    Queries with no match are passed over.
     """
-    width = len(comparison.items.labels)
-    kept = depth if depth <= min(_MOST_KEPT, width - 1) else None
+
+    def finish(rows: PerRow, ahead: Integer[np.ndarray, "rows depth"]) -> tuple[PerRow, Any]:
+        matches, place = comparison.matches[rows], np.arange(1, ahead.shape[1] + 1)
+        ranks = np.where(place <= matches[:, None], place + ahead, np.inf)
+        return comparison.order[rows], summarise(ranks, matches)
+
+    return (_by_counting if depth <= _MOST_COUNTED else _by_sorting)(finish, comparison, depth)
+
+
+def _by_counting(finish: Callable[..., Any], comparison: Comparison, depth: int) -> Iterator[Any]:
+    queries, items, mixed = cut_into_tiles(comparison)
+    sides, (count, size) = (queries, items, comparison.distance), queries.real.shape
+    first = mixed.argmax(1)
+    best = _best_matches(*sides, depth, first, first + mixed.sum(1))
+
+    def count_row(i: int) -> np.ndarray:
+        return np.asarray(_count_row(*sides, comparison.symmetric, best, i))
+
+    ahead = np.zeros(best.shape, np.int32)
+    for i, counts in enumerate(in_threads(count_row, range(count))):
+        # Earlier rows of tiles have added their mirror images, so this row is then complete.
+        ahead[slice(None) if comparison.symmetric else i] += counts
+        rows = np.flatnonzero(comparison.matches[i * size : (i + 1) * size])
+        if rows.size:
+            yield finish(i * size + rows, ahead[i].T[rows])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _best_matches(
+    queries: Tiles, items: Tiles, distance: str, depth: int, first: Array, end: Array
+) -> Float[Array, "tiles depth rows"]:
+    """Each query's `depth` highest positive scores, from the tiles `first[i]` up to `end[i]`."""
+
+    def of_row(i: Array) -> Array:
+        def merge(j: Array, best: Array) -> Array:
+            new = highest(tile_scores(queries, items, i, j, distance, positive=True), depth)[0]
+            return jax.lax.top_k(jnp.concatenate([best, new], 1), depth)[0]
+
+        none = jnp.full((queries.real.shape[1], depth), -jnp.inf, queries.side.points.dtype)
+        return jax.lax.fori_loop(first[i], end[i], merge, none).T
+
+    return jax.lax.map(of_row, jnp.arange(len(first)))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _count_row(
+    queries: Tiles, items: Tiles, distance: str, symmetric: bool, best: Array, i: Array
+) -> Integer[Array, "*tiles depth rows"]:
+    """How many negatives in row `i` of the tiles reach each of the `best` scores.
+
+    If `symmetric`, the row starts at the diagonal, and counts for the queries of its columns too.
+    """
+
+    def count(scores: Array, bounds: Array, axis: int) -> Array:
+        # Adding slabs is elementwise, so it fuses with the comparison, which a reduction does not.
+        bounds = jnp.expand_dims(bounds, axis + 1)
+        slabs = (
+            (slab[None] >= bounds).astype("float32") for slab in jnp.split(scores, _SLABS, axis)
+        )
+        return functools.reduce(jnp.add, slabs).sum(axis + 1).astype(jnp.int32)
+
+    def add(j: Array, ahead: Array) -> Array:
+        scores = tile_scores(queries, items, i, j, distance, positive=False)
+        own = count(scores, best[i], 1)
+        if not symmetric:
+            return ahead + own
+        return ahead.at[i].add(own).at[j].add(jnp.where(j > i, count(scores, best[j], 0), 0))
+
+    zeros = jnp.zeros(best.shape if symmetric else best.shape[1:], jnp.int32)
+    return jax.lax.fori_loop(i if symmetric else 0, len(items.real), add, zeros)
+
+
+def _by_sorting(finish: Callable[..., Any], comparison: Comparison, depth: int) -> Iterator[Any]:
     scored = np.flatnonzero(comparison.matches)
-    height = min(len(scored), max(64, (_SELECTED_PER_CALL if kept else _SCORES_PER_CALL) // width))
-    items = jax.tree.map(lambda x: padded(jnp.asarray(x), WIDEST_TILE), comparison.items)
-    queries = jax.device_get(comparison.queries)
-    longest = int(comparison.class_size.max())
+    height = min(len(scored), max(64, _SCORES_PER_CALL // len(comparison.items.labels)))
+    queries, items = jax.device_get(comparison.queries), jax.device_put(comparison.items)
 
-    def launch(rows: np.ndarray) -> tuple[Array, Array]:
-        rows = np.resize(rows, height)
-        side = Side(*(x[rows] for x in queries)), comparison.first_column[rows]
-        return _split_scores(side, items, width, longest, kept, comparison.distance)
+    def rank(rows: PerRow) -> Any:
+        some = Side(*(x[np.resize(rows, height)] for x in queries))
+        scores = np.asarray(_row_scores(some, items, comparison.distance))[: len(rows)]
+        ahead = np.zeros((len(rows), min(depth, comparison.matches[rows].max())), int)
+        for row, line, out in zip(rows, scores, ahead, strict=True):
+            first = comparison.first_column[row]
+            end = first + comparison.class_size[row]
+            best = np.sort(line[first:end])[-len(out) :]
+            negatives = np.concatenate([line[:first], line[end:]])
+            negatives.sort()
+            out[: len(best)] = len(negatives) - negatives.searchsorted(best)[::-1]
+        return finish(rows, ahead)
 
-    def finish(rows: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> PyTree:
-        matches = comparison.matches[rows]
-        return comparison.order[rows], summarise(_ranks(positives, negatives, matches), matches)
-
-    batches = np.split(scored, range(height, len(scored), height))
-    workers = min(os.cpu_count() or 1, 16)
-    with ThreadPoolExecutor(workers) as pool:
-        for rows in batches:
-            arrays = rows, *(np.asarray(x)[: len(rows)] for x in launch(rows))
-            parts = 1 if kept else min(workers, len(rows))
-            yield from pool.map(finish, *(np.array_split(x, parts) for x in arrays))
+    return in_threads(rank, np.split(scored, range(height, len(scored), height)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _split_scores(
-    queries: tuple[Side, Array],
-    items: Side,
-    width: int,
-    longest: int,
-    kept: int | None,
-    distance: str,
-) -> tuple[Float[Array, "rows _"], Float[Array, "rows _"]]:
-    """Each query's scores for its matches and for its negatives, both filled up with `-inf`."""
-
-    def read(rows: tuple[Side, Array], items: Side) -> tuple[Array, Array]:
-        side, first = rows
-        real = jnp.arange(len(items.labels))[None, :] < width
-        same = side.labels[:, None] == items.labels[None, :]
-        left_out = same & (side.groups[:, None] == items.groups[None, :])
-        scores = scores_between(side.points, items.points, real & ~left_out, distance)
-        # A window that would run off the end is moved back, so it still covers the class.
-        window = jax.vmap(lambda row, at: jax.lax.dynamic_slice_in_dim(row, at, longest))
-        in_class = (
-            window(jnp.broadcast_to(items.labels, scores.shape), first) == side.labels[:, None]
-        )
-        return jnp.where(in_class, window(scores, first), -jnp.inf), jnp.where(
-            same, -jnp.inf, scores
-        )
-
-    def keep(block: tuple[Array, Array], _: None) -> PyTree:
-        return tuple(highest(x, kept)[0] if kept and x.shape[1] > kept else x for x in block)
-
-    if kept is None:
-        return read(queries, items)
-    return map_blocks(keep, ScoreMatrix(read, (len(queries[1]), width), queries, items), None)
-
-
-def _ranks(
-    positives: Float[np.ndarray, "rows _"],
-    negatives: Float[np.ndarray, "rows _"],
-    matches: Integer[np.ndarray, "rows"],
-) -> Float[np.ndarray, "rows width"]:
-    rising = np.sort(positives, 1)[:, -matches.max() :]
-    if negatives.shape[1] * rising.shape[1] <= 1024:
-        ahead = (negatives[:, None, :] >= rising[:, :, None]).sum(2)
-    else:
-        below = [np.sort(row).searchsorted(p) for row, p in zip(negatives, rising, strict=True)]
-        ahead = negatives.shape[1] - np.stack(below)
-    place = np.arange(1, rising.shape[1] + 1)
-    return np.where(place <= matches[:, None], place + ahead[:, ::-1], np.inf)
+@functools.partial(jax.jit, static_argnums=2)
+def _row_scores(queries: Side, items: Side, distance: str) -> Float[Array, "rows items"]:
+    left_out = queries.labels[:, None] == items.labels[None, :]
+    left_out &= queries.groups[:, None] == items.groups[None, :]
+    return scores_between(queries.points, items.points, ~left_out, distance)

@@ -5,17 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Float
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn.evaluation.comparison import Comparison, compare, progress_bar
 from calibrax_fn.evaluation.identities import Names
-from calibrax_fn.evaluation.ranks import map_ranks
+from calibrax_fn.evaluation.ranks import PerRow, Ranks, map_ranks
 from calibrax_fn.evaluation.scoring import Items, Queries
-
-Ranks = Float[np.ndarray, "rows width"]
-PerRow = Integer[np.ndarray, "rows"]
 
 
 def _hits(ranks: Ranks, cut: PerRow) -> np.ndarray:
@@ -79,8 +76,7 @@ def retrieval_metrics(
         gallery, gallery_labels: If left out, the queries are searched against each other.
         ks: The K of `recall@K` in the default set of metrics.
         include: The metrics to compute. By default `recall@K`, `r_precision`, `map@r`, `map`,
-            `mrr`, `queries` and `skipped`; there are also `precision@K`, `ndcg` and `ndcg@K`. It is
-            quicker without `map`, `mrr` and `ndcg`, which need the whole ranking.
+            `mrr`, `queries` and `skipped`; there are also `precision@K`, `ndcg` and `ndcg@K`.
         distance: `"cosine"`, `"euclidean"`, `"l2"` or `"l2_squared"`.
         query_groups, gallery_groups: A camera, encounter or sequence for each row. An item with the
             query's label and the query's group is removed from its ranking.
@@ -152,7 +148,10 @@ def _per_query(comparison: Comparison, names: list[str], progress: bool) -> dict
     values = {name: np.full(len(comparison.order), np.nan) for name in names}
     if not names:
         return values
-    depth = max(int(cut(name, comparison.matches).max()) for name in names)
+    # A rank within the cut belongs to one of that many best matches.
+    deep = [name for name in names if _family(name) not in ("recall@K", "mrr")]
+    most = comparison.matches.max(keepdims=True)
+    depth = max((int(np.minimum(most, cut(name, most))[0]) for name in deep), default=1)
     with progress_bar(int(np.count_nonzero(comparison.matches)), "query", progress) as bar:
         for rows, columns in map_ranks(summarise, comparison, depth):
             for name, column in zip(names, columns, strict=True):

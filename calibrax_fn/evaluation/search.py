@@ -21,8 +21,8 @@ from calibrax_fn.geometry.blocks import ScoreMatrix, map_blocks
 
 Found = tuple[Float[Array, "queries k"], Integer[Array, "queries k"]]
 
-# Pad a gallery to a multiple of this, and any tile of `highest` divides it.
-WIDEST_TILE = 128
+# The gallery is padded to a multiple of this, so that any tile of `highest` divides it.
+_WIDEST_TILE = 128
 
 
 @typechecked
@@ -62,7 +62,9 @@ def _top_k(query: Queries, gallery: Items | None, k: int, distance: str) -> Foun
                 (len(queries), k), "int32"
             )
         rows, shape = (queries, jnp.arange(len(queries))), (len(queries), len(items))
-        matrix = ScoreMatrix(read, shape, rows, padded(items, WIDEST_TILE))
+        matrix = ScoreMatrix(
+            read, shape, rows, jnp.pad(items, ((0, -len(items) % _WIDEST_TILE), (0, 0)))
+        )
         scores, indices = map_blocks(lambda block, _: highest(block, k), matrix, None)
         finite = jnp.isfinite(queries).all(1, keepdims=True) & jnp.isfinite(items).all()
         return jnp.where(finite, scores, jnp.nan), jnp.minimum(indices, len(items) - 1)
@@ -70,15 +72,10 @@ def _top_k(query: Queries, gallery: Items | None, k: int, distance: str) -> Foun
     return on_any_mesh(search, (query, gallery))
 
 
-def padded(x: Array, multiple: int) -> Array:
-    """`x` with zeros added along the first axis, up to a multiple."""
-    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
-
-
 def highest(scores: Float[Array, "rows columns"], k: int) -> Found:
     """`lax.top_k` in two levels: the top `k` lie in the `k` tiles with the highest maxima."""
     height, width = scores.shape
-    tile = math.gcd(width, WIDEST_TILE, 1 << math.isqrt(width // k).bit_length())
+    tile = math.gcd(width, _WIDEST_TILE, 1 << math.isqrt(width // k).bit_length())
     if tile < 8:
         return jax.lax.top_k(scores, k)
     tiles = scores.reshape(height, -1, tile)

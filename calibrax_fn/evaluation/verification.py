@@ -65,7 +65,7 @@ def global_metrics(
         raise ValueError("All rows have one label, so there are no negative pairs to reject.")
     results, before = {name: float(name == "eer") for name in names}, 0
     with progress_bar(0, "tile", progress) as bar:
-        for steps in walk_pairs(comparison, gallery is None, bar):
+        for steps in walk_pairs(comparison, bar):
             found = before + np.cumsum(steps.positives)
             results = {k: _update(k, v, steps, found, *totals) for k, v in results.items()}
             before = int(found[-1])

@@ -54,15 +54,20 @@ def _without_cancellation(
     columns: Float[Array, "columns dim"],
     needed: Bool[Array, "#rows #columns"],
 ) -> Float[Array, "rows columns"]:
-    """Squared distances, from differences if `‖a‖² + ‖b‖² − 2ab` lost half its digits anywhere."""
+    """Squared distances, from differences where `‖a‖² + ‖b‖² − 2ab` has lost half its digits."""
     eps = float(jnp.finfo(squared.dtype).eps)
 
-    def from_differences(_: tuple[Array, Array]) -> tuple[Array, Array]:
+    def lost(squared: Array) -> Array:
+        return squared < eps**0.5 * size
+
+    def from_differences(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         exact = jax.lax.map(lambda row: jnp.square(row[None] - columns).sum(1), rows)
         # Points closer than their own rounding have no direction between them to follow.
-        return jnp.zeros_like(cancelled), jnp.where(exact <= eps**2 * size, 0, exact)
+        exact = jnp.where(exact <= eps**2 * size, 0, exact)
+        # Entry by entry, so that no distance depends on what else is in its block.
+        return jnp.zeros_like(cancelled), jnp.where(lost(carry[1]), exact, carry[1])
 
-    cancelled = (needed & (squared < eps**0.5 * size)).any()
+    cancelled = (needed & lost(squared)).any()
     # A loop of at most one trip, because `vmap` runs both branches of a `cond`.
     start = varying_like((cancelled, squared), squared)
     return jax.lax.while_loop(lambda carry: carry[0], from_differences, start)[1]

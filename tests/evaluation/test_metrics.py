@@ -6,21 +6,22 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 import calibrax_fn as cfn
-from calibrax_fn.evaluation import pair_counts, ranks
+from calibrax_fn.evaluation import pair_counts, ranks, tiles
 from tests.evaluation import oracles
 from tests.grid import normal
 
-SHALLOW = ["recall@3", "precision@3", "ndcg@3", "r_precision", "map@r"]
+SHALLOW = ["recall@3", "precision@3", "ndcg@3", "mrr"]
 
 
 @pytest.fixture(params=["whole", "in pieces"])
 def pieces(request, monkeypatch):
     """Also run with limits so low that small data needs many tiles, batches and rounds."""
     if request.param == "in pieces":
-        for name, value in {"_TILE": 16, "_MOST_DISTINCT": 40, "_BUFFER": 25}.items():
-            monkeypatch.setattr(pair_counts, name, value)
-        for name in ("_SCORES_PER_CALL", "_SELECTED_PER_CALL"):
-            monkeypatch.setattr(ranks, name, 1)
+        monkeypatch.setattr(tiles, "_TILE", 32)
+        monkeypatch.setattr(pair_counts, "_MOST_DISTINCT", 40)
+        monkeypatch.setattr(pair_counts, "_BUFFER", 25)
+        monkeypatch.setattr(ranks, "_MOST_COUNTED", 5)
+        monkeypatch.setattr(ranks, "_SCORES_PER_CALL", 1)
 
 
 def data(seed, size, lattice):
@@ -52,7 +53,7 @@ def test_against_a_full_sort(distance, alone, grouped):
 
     expected = oracles.retrieval(scores, same, valid, 3)
     assert expected["skipped"]
-    for names in (list(expected), SHALLOW, ["recall@3"]):
+    for names in (list(expected), SHALLOW):
         got = cfn.retrieval_metrics(query, labels, include=names, **options)
         assert got == pytest.approx({name: expected[name] for name in names}, abs=1e-12)
     expected = oracles.global_list(scores, same, valid)
@@ -109,6 +110,25 @@ def test_a_collapsed_model_scores_worst_in_any_order(distance):
         pooled = cfn.global_metrics(emb, order, distance=distance)
         assert (pooled["auc"], pooled["eer"]) == (0.5, 1)
         assert pooled["gap"] < 42 / 300
+
+
+@pytest.mark.parametrize("distance", ["cosine", "l2", "euclidean"])
+def test_a_negative_twin_in_another_tile_always_ranks_first(distance):
+    anchors = normal(0, 700, 37)
+    near = anchors + np.float32(0.1) * normal(1, 700, 37) * (np.arange(700) != 3)[:, None].astype(
+        "f4"
+    )
+    emb, labels = np.concatenate([anchors, near, near]), np.r_[0:700, 0:700, -700:0]
+    for sides in ((emb, labels), (emb[:700], labels[:700], emb[700:], labels[700:])):
+        assert set(cfn.per_query_metrics(*sides, distance=distance)["mrr"][:700]) == {0.5}
+
+
+def test_float64_tells_apart_what_float32_cannot():
+    gallery = np.array([[1.0], [1 + 1e-12]])
+    with jax.enable_x64():
+        sides = np.zeros((1, 1)), [0], gallery, [0, 1]
+        assert cfn.retrieval_metrics(*sides, distance="euclidean")["mrr"] == 1
+        assert cfn.global_metrics(*sides, distance="euclidean")["auc"] == 1
 
 
 def test_labels_as_strings_and_64_bit_ids():
