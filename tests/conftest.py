@@ -34,7 +34,7 @@ def small_blocks():
 def data_dir():
     folder = os.environ.get("CALIBRAX_FN_DATA")
     if not folder:
-        pytest.skip("Set CALIBRAX_FN_DATA to the folder that holds omniglot/ and clinc150/.")
+        pytest.skip("Set CALIBRAX_FN_DATA to the folder that holds omniglot/.")
     return Path(folder)
 
 
