@@ -19,6 +19,7 @@ from calibrax_fn.losses.average_precision import (
     smooth_ap_loss,
 )
 from calibrax_fn.losses.classes import class_logits
+from calibrax_fn.losses.combined import Combined, combined_loss, init_combined
 from calibrax_fn.losses.contrastive import (
     contrastive_from_similarity,
     contrastive_loss,
@@ -26,6 +27,9 @@ from calibrax_fn.losses.contrastive import (
     siglip_loss,
 )
 from calibrax_fn.losses.freezing import Frozen, freeze, trainable_mask, unfreeze
+from calibrax_fn.losses.matryoshka import matryoshka_loss
+from calibrax_fn.losses.memory_bank import MemoryBank, init_memory_bank, memory_bank_loss
+from calibrax_fn.losses.mining import mined_loss
 from calibrax_fn.losses.ntxent import (
     ntxent_from_similarity,
     ntxent_loss,
@@ -48,25 +52,26 @@ from calibrax_fn.losses.softmax import (
     softmax_loss,
     subcenter_arcface_loss,
 )
-from calibrax_fn.losses.transforms import Combined, combined_loss, init_combined, mined_loss
 from calibrax_fn.losses.triplet import (
     triplet_from_similarity,
     triplet_loss,
     triplet_margin_from_similarity,
     triplet_margin_loss,
 )
+from calibrax_fn.losses.views import learned_temperature, two_tower_loss, two_view_loss
 from calibrax_fn.miners.mined import MinedIndices
 from calibrax_fn.miners.triplets import mine_batch_hard, mine_hard_negatives, mine_semihard
 from calibrax_fn.samplers.balanced import class_balanced
 from calibrax_fn.samplers.batches import Batches, shuffled
 from calibrax_fn.training.checkpoints import load_checkpoint, load_model, save_checkpoint
+from calibrax_fn.training.embedding import embed
 from calibrax_fn.training.epoch import make_train_epoch
 from calibrax_fn.training.fit import fit
-from calibrax_fn.training.forward import embed
 from calibrax_fn.training.run_folder import best_checkpoint, latest_checkpoint
 from calibrax_fn.training.state import TrainState, get_model, get_model_state, init_train_state
 from calibrax_fn.training.step import make_train_step
 from calibrax_fn.training.storage import CheckpointError
+from calibrax_fn.training.streams import Stream, stream
 from calibrax_fn.training.validation import validation_callback
 
 __all__ = [
@@ -78,9 +83,11 @@ __all__ = [
     "Gallery",
     "LinearHead",
     "LogitScale",
+    "MemoryBank",
     "MinedIndices",
     "Prediction",
     "Proxies",
+    "Stream",
     "TrainState",
     "arcface_loss",
     "best_checkpoint",
@@ -108,15 +115,19 @@ __all__ = [
     "init_combined",
     "init_linear_head",
     "init_logit_scale",
+    "init_memory_bank",
     "init_proxies",
     "init_subcenters",
     "init_train_state",
     "latest_checkpoint",
+    "learned_temperature",
     "load_checkpoint",
     "load_gallery",
     "load_model",
     "make_train_epoch",
     "make_train_step",
+    "matryoshka_loss",
+    "memory_bank_loss",
     "mine_batch_hard",
     "mine_hard_negatives",
     "mine_semihard",
@@ -142,6 +153,7 @@ __all__ = [
     "smooth_ap_from_similarity",
     "smooth_ap_loss",
     "softmax_loss",
+    "stream",
     "subcenter_arcface_loss",
     "supcon_from_similarity",
     "supcon_loss",
@@ -151,6 +163,8 @@ __all__ = [
     "triplet_loss",
     "triplet_margin_from_similarity",
     "triplet_margin_loss",
+    "two_tower_loss",
+    "two_view_loss",
     "unfreeze",
     "validation_callback",
     "with_threshold",

@@ -5,6 +5,13 @@ import jax
 import pytest
 from hypothesis import settings
 
+# Most of the suite's time is compilation, and these flags halve it. To test the code that users
+# get, as CI does too, set XLA_FLAGS to the empty string.
+QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+if jax.__version__.startswith("0.10."):
+    QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -28,6 +35,12 @@ def small_blocks():
         jax.clear_caches()
         yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def users_flags(monkeypatch):
+    """New processes compile as they would for a user."""
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture(scope="session")

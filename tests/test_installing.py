@@ -19,6 +19,7 @@ def run(*command, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("users_flags")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_quickstart(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"

@@ -7,6 +7,7 @@ import pytest
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("users_flags")
 def test_omniglot_comes_near_the_reference(data_dir):
     script = Path(__file__).parent.parent / "examples/benchmarks/omniglot.py"
     command = [sys.executable, script, data_dir / "omniglot"]

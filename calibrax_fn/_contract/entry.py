@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -29,7 +30,7 @@ def compiled_entry(
         run: Calls the function with the arguments, under `jit`.
         checks: Checks of options, beside or in place of the usual ones.
     """
-    signature = inspect.signature(function)
+    signature = _spelled_out(inspect.signature(function))
     checks = {k: check for k, check in {**CHECKS, **checks}.items() if k in signature.parameters}
 
     def program(static: tuple[tuple[str, Any], ...], traced: Arguments) -> Any:
@@ -49,7 +50,20 @@ def compiled_entry(
         traced = {name: value for name, value in arguments.items() if name not in static}
         return compiled(tuple(static.items()), traced)
 
+    vars(entry)["__signature__"] = signature
+    entry.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+    entry.__annotations__["return"] = signature.return_annotation
     return typechecked(entry)  # pyright: ignore[reportReturnType]
+
+
+def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
+    """With `**keywords: Unpack[Some]` written as one keyword for each entry, `None` by default."""
+    *named, last = signature.parameters.values()
+    if last.kind is not last.VAR_KEYWORD:
+        return signature
+    entries = typing.get_args(last.annotation)[0].__annotations__.items()
+    more = [inspect.Parameter(k, last.KEYWORD_ONLY, default=None, annotation=v) for k, v in entries]
+    return signature.replace(parameters=named + more)
 
 
 def _is_static(value: Any) -> bool:

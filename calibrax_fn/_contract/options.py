@@ -20,6 +20,12 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def refuse_traced(name: str, value: Any) -> None:
+    """Raise for a traced value of an option that fixes a shape."""
+    if is_traced(value):
+        raise TypeError(f"`{name}` fixes a shape, so it must be static, but it is traced.")
+
+
 def number(wanted: str, holds: Callable[[Any], Any]) -> Check:
     """A check of a number or an array of numbers, which `holds` must pass one by one."""
 
@@ -52,8 +58,7 @@ def at_least(lowest: int) -> Check:
     """A check of a size, which fixes a shape and so cannot be traced. `None` passes."""
 
     def check(name: str, value: Any) -> int | None:
-        if is_traced(value):
-            raise TypeError(f"`{name}` fixes a shape, so it must be static, but it is traced.")
+        refuse_traced(name, value)
         if value is not None and value < lowest:
             raise ValueError(f"`{name}` must be at least {lowest}, but got {value}.")
         return None if value is None else int(value)

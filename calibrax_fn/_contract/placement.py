@@ -1,5 +1,6 @@
 """Running the same code on one device, inside `shard_map` and on a mesh with explicit axes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -44,3 +45,21 @@ def on_any_mesh(function: Callable[[Tree], Any], operands: Tree) -> Any:
                 )
                 return automatic(operands)
     return function(operands)
+
+
+def free_axes() -> tuple[str, ...]:
+    """The axes of the surrounding mesh, if any, over which work is still to be divided."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
+
+
+def free_devices() -> int:
+    """How many devices those axes span."""
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in free_axes())
+
+
+def split_along(tree: Tree, axis: int) -> Tree:
+    """Ask for every array to be divided between those devices along `axis`."""
+    if not free_axes():
+        return tree
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec(*[None] * axis, free_axes()))

@@ -6,6 +6,7 @@ import shutil
 import uuid
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +27,7 @@ def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
     >>> np.load("pets.npz")["class_names"].tolist()
     ['cat', 'dog']
     """
-    names = list(gallery.class_names)
+    names: list[Any] = list(gallery.class_names)
     dtype = str if isinstance(names[0], str) else np.uint64 if max(names) >= 2**63 else np.int64
     if np.array(names, object).astype(dtype).tolist() != names:
         raise ValueError("A class name ends in a NUL character, which NumPy cannot store.")
@@ -84,7 +85,7 @@ def load_gallery(path: str | os.PathLike) -> Gallery:
 
 def _gallery(read: dict[str, np.ndarray]) -> Gallery:
     calibration = Calibration(read["calibration_parameters"], read["calibration"].item())
-    plain = {
+    plain: dict[str, Any] = {
         name: jnp.asarray(read[name]) if read[name].ndim else read[name].item() for name in _PLAIN
     }
     return Gallery(

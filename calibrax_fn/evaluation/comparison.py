@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Integer
-from tqdm.auto import tqdm
 
 from calibrax_fn.evaluation.identities import Names, as_names, codes_in
 from calibrax_fn.evaluation.scoring import Items, Queries, as_points, check_sides
@@ -85,8 +84,3 @@ def _runs(ordered: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     """Where each value's run starts in `ordered`, and its length."""
     first = np.searchsorted(ordered, values)
     return first, np.searchsorted(ordered, values, "right") - first
-
-
-def progress_bar(total: int, unit: str, shown: bool) -> tqdm:
-    """A bar that appears only once the work has taken a few seconds."""
-    return tqdm(total=total, unit=unit, unit_scale=True, delay=3, disable=not shown)

@@ -16,8 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 from tqdm.auto import tqdm
 
+from calibrax_fn._threads import in_threads
 from calibrax_fn.evaluation.comparison import Comparison
-from calibrax_fn.evaluation.threads import in_threads
 from calibrax_fn.evaluation.tiles import Tiles, cut_into_tiles, tile_scores
 
 # Distinct scores in rising order, and how often each occurs.
@@ -47,8 +47,8 @@ def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
     every = np.triu(np.ones_like(mixed)) if comparison.symmetric else np.ones_like(mixed)
     visits = {True: np.argwhere(every & mixed), False: np.argwhere(every)}
 
-    def runs(positive: bool, low: float, high: float) -> Iterator[Tally]:
-        """The scores from `low` up to `high`, a bufferful at a time."""
+    def runs(positive: bool, low: float, high: float) -> Iterator[np.ndarray]:
+        """The scores from `low` up to `high`, a sorted bufferful at a time."""
 
         def of_tile(at: np.ndarray) -> np.ndarray:
             upper = comparison.symmetric and at[0] == at[1]
@@ -62,7 +62,8 @@ def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
             bar.update()
             if size >= _BUFFER or (size and done == len(visits[positive])):
                 run, held, size = np.concatenate(held), [], 0
-                yield np.unique(run, return_counts=True)
+                run.sort()
+                yield run
 
     # One triangle stands for both.
     copies = 1 + comparison.symmetric
@@ -72,13 +73,9 @@ def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
         values, counts = _highest_distinct(
             runs(True, np.finfo(queries.side.points.dtype).min, high)
         )
-        # The negatives from each value up to the next, and those equal to it.
         between, ties = np.zeros((2, len(values)), np.int64)
-        for scores, times in runs(False, values[0], high):
-            at = values.searchsorted(scores, "right") - 1
-            np.add.at(between, at, times)
-            tied = values[at] == scores
-            ties[at[tied]] += times[tied]
+        for run in runs(False, values[0], high):
+            _count_against(values, run, between, ties)
         for start in range(0, len(values), 2**20):
             stretch = [copies * x[::-1][start : start + 2**20] for x in (counts, between, ties)]
             at_least = higher + np.cumsum(stretch[1])
@@ -96,14 +93,37 @@ def _flat_tile(
     return jnp.where(upper & jnp.tri(*scores.shape, dtype=bool), -jnp.inf, scores).ravel()
 
 
-def _highest_distinct(runs: Iterator[Tally]) -> Tally:
+def _tally(run: np.ndarray) -> Tally:
+    """`np.unique` with counts, for scores that are sorted already."""
+    starts = np.flatnonzero(np.append(len(run) > 0, run[1:] != run[:-1]))
+    return run[starts], np.diff(starts, append=len(run))
+
+
+def _count_against(
+    values: np.ndarray, run: np.ndarray, between: np.ndarray, ties: np.ndarray
+) -> None:
+    """Add a run's scores to the counts from each value up to the next, and equal to it."""
+    # Look up the shorter list in the longer.
+    if 4 * len(values) < len(run):
+        first = run.searchsorted(values)
+        between += np.diff(first, append=len(run))
+        ties += run.searchsorted(values, "right") - first
+        return
+    scores, times = _tally(run)
+    at = values.searchsorted(scores, "right") - 1
+    np.add.at(between, at, times)
+    tied = values[at] == scores
+    ties[at[tied]] += times[tied]
+
+
+def _highest_distinct(runs: Iterator[np.ndarray]) -> Tally:
     """The runs as one, cut to the highest scores that fit in memory."""
-    values, counts = next(runs)
-    for new, times in runs:
+    values, counts = _tally(next(runs))
+    for run in runs:
         if len(values) >= _MOST_DISTINCT:
             values, counts = values[-_MOST_DISTINCT:], counts[-_MOST_DISTINCT:]
-            first = new.searchsorted(values[0])
-            new, times = new[first:], times[first:]
+            run = run[run.searchsorted(values[0]) :]
+        new, times = _tally(run)
         at = values.searchsorted(new)
         known = values.take(at, mode="clip") == new
         counts[at[known]] += times[known]

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer
 
+from calibrax_fn._threads import in_threads
 from calibrax_fn.evaluation.comparison import Comparison, Side
 from calibrax_fn.evaluation.scoring import scores_between
 from calibrax_fn.evaluation.search import highest
-from calibrax_fn.evaluation.threads import in_threads
 from calibrax_fn.evaluation.tiles import GRAIN, Tiles, cut_into_tiles, tile_scores
 
 Ranks: TypeAlias = Float[np.ndarray, "rows depth"]

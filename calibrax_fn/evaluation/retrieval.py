@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
-from calibrax_fn.evaluation.comparison import Comparison, compare, progress_bar
+from calibrax_fn._progress import progress_bar
+from calibrax_fn.evaluation.comparison import Comparison, compare
 from calibrax_fn.evaluation.identities import Names
 from calibrax_fn.evaluation.ranks import PerRow, Ranks, map_ranks
 from calibrax_fn.evaluation.scoring import Items, Queries

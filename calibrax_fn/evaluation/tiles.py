@@ -40,7 +40,9 @@ def _cut(side: Side) -> Tiles:
     size = min(_TILE, count + -count % GRAIN)
     slots = np.arange(count + -count % size).reshape(-1, size)
     rows = np.minimum(slots, count - 1)
-    return jax.device_put(Tiles(Side(*(np.asarray(x)[rows] for x in side)), slots < count))
+    return jax.device_put(
+        Tiles(Side(*(np.asarray(x)[rows] for x in side)), jnp.asarray(slots < count))
+    )
 
 
 def tile_scores(

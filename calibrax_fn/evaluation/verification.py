@@ -7,7 +7,8 @@ import numpy as np
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import typechecked
-from calibrax_fn.evaluation.comparison import compare, progress_bar
+from calibrax_fn._progress import progress_bar
+from calibrax_fn.evaluation.comparison import compare
 from calibrax_fn.evaluation.identities import Names
 from calibrax_fn.evaluation.pair_counts import Steps, pair_totals, walk_pairs
 from calibrax_fn.evaluation.scoring import Items, Queries
@@ -84,7 +85,8 @@ def _update(
         lost = wrong * _harmonic_between(found - steps.positives + wrong, found + wrong)
         return so_far + (steps.positives - lost).sum()
     if name == "auc":
-        return so_far + steps.positives @ (1 - (wrong + steps.negatives_above) / (2 * negatives))
+        beaten = 1 - (wrong + steps.negatives_above) / (2 * negatives)
+        return so_far + float(steps.positives @ beaten)
     recall, false_accepts = found / positives, wrong / negatives
     if name == "eer":
         return min(so_far, np.maximum(false_accepts, (positives - found) / positives).min())

@@ -1,14 +1,16 @@
 """Walking a score matrix a block of rows at a time, so that memory is `O(block · columns)`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Integer, PyTree
 
-from calibrax_fn._contract.placement import varying_like
+from calibrax_fn._contract.placement import free_axes, free_devices, varying_like
 from calibrax_fn.geometry.fused import with_fused_gradient
 
 Carry = TypeVar("Carry")
@@ -34,30 +36,51 @@ class ScoreMatrix(eqx.Module):
     """A matrix that is computed on demand: `read(some of rows, shared)` is a block of it.
 
     Every leaf of `rows` has one entry per row. Rows of zeros must read as rows with no valid pair,
-    because they fill the last block.
+    because they fill the last block. On a mesh each device takes its own rows, unless `read`
+    divides the columns between them, and says so with `by_columns`.
     """
 
     read: Callable[[Any, Any], Any] = eqx.field(static=True)
     shape: tuple[int, int] = eqx.field(static=True)
     rows: PyTree
     shared: PyTree
+    by_columns: bool = eqx.field(static=True, default=False)
 
 
 Formula: TypeAlias = Callable[[Any, Any], Any]
 
 
+def _padded(rows: PyTree, height: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: jnp.pad(x, [(0, height - len(x))] + [(0, 0)] * (x.ndim - 1)), rows
+    )
+
+
 def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:
     """The rows as `(blocks, rows of a block, ...)`, in blocks as even as can be."""
-    height, width = matrix.shape
+    height, width = matrix.shape[0], -(-matrix.shape[1] // free_devices())
     fitting = max(1, min(max(_LEAST_ROWS, _BLOCK_SCORES // width), _MOST_SCORES // width))
     count = -(-height // (most or fitting))
     size = -(-height // count)
+    padded = _padded(matrix.rows, count * size)
+    return jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), padded)
 
-    def stack(x: Array) -> Array:
-        padding = [(0, count * size - height)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(count, size, *x.shape[1:])
 
-    return jax.tree.map(stack, matrix.rows)
+def _on_each_device(
+    run: Callable[[ScoreMatrix, Any], PyTree], matrix: ScoreMatrix, options: PyTree
+) -> PyTree:
+    """`run` on each device's share of the rows, with the results joined along their first axis."""
+    if matrix.by_columns or not free_axes():
+        return run(matrix, options)
+    height, rows = -(-matrix.shape[0] // free_devices()), PartitionSpec(free_axes())
+
+    @jax.shard_map(in_specs=(rows, PartitionSpec()), out_specs=rows, axis_names=set(free_axes()))
+    def local(rows: PyTree, common: PyTree) -> PyTree:
+        shared, options = varying_like(common, rows)
+        shape = height, matrix.shape[1]
+        return run(dataclasses.replace(matrix, shape=shape, rows=rows, shared=shared), options)
+
+    return local(_padded(matrix.rows, height * free_devices()), (matrix.shared, options))
 
 
 def map_blocks(
@@ -65,23 +88,37 @@ def map_blocks(
 ) -> PyTree:
     """`formula(block, options)` for all rows. Its gradient computes each block a second time."""
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def one(rows: PyTree) -> PyTree:
-        return formula(matrix.read(rows, matrix.shared), options)
+    def run(matrix: ScoreMatrix, options: PyTree) -> PyTree:
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def one(rows: PyTree) -> PyTree:
+            return formula(matrix.read(rows, matrix.shared), options)
 
-    stacked = jax.lax.map(one, _stacked_rows(matrix, chunk_size))
-    return jax.tree.map(lambda x: jnp.concatenate(x)[: matrix.shape[0]], stacked)
+        stacked = jax.lax.map(one, _stacked_rows(matrix, chunk_size))
+        return jax.tree.map(lambda x: jnp.concatenate(x)[: matrix.shape[0]], stacked)
+
+    return jax.tree.map(lambda x: x[: matrix.shape[0]], _on_each_device(run, matrix, options))
 
 
 def fold_blocks(
-    step: Callable[[Carry, Block], Carry], start: Carry, matrix: ScoreMatrix, chunk_size: int | None
+    step: Callable[[Carry, Block, Any], Carry],
+    start: Carry,
+    matrix: ScoreMatrix,
+    options: PyTree,
+    chunk_size: int | None,
 ) -> Carry:
-    """Pass a carry through `step` with each block in turn."""
+    """Pass a carry through `step(carry, block, options)` with each block in turn.
 
-    def one(carry: Carry, rows: PyTree) -> tuple[Carry, None]:
-        return step(carry, matrix.read(rows, matrix.shared)), None
+    Each device has a carry of its own. They come back along a new first axis.
+    """
 
-    return jax.lax.scan(one, varying_like(start, matrix), _stacked_rows(matrix, chunk_size))[0]
+    def run(matrix: ScoreMatrix, given: tuple[Carry, PyTree]) -> Carry:
+        def one(carry: Carry, rows: PyTree) -> tuple[Carry, None]:
+            return step(carry, matrix.read(rows, matrix.shared), given[1]), None
+
+        end = jax.lax.scan(one, varying_like(given[0], matrix), _stacked_rows(matrix, chunk_size))
+        return jax.tree.map(lambda x: x[None], end[0])
+
+    return _on_each_device(run, matrix, (start, options))
 
 
 def sum_blocks(
@@ -91,6 +128,17 @@ def sum_blocks(
 
     The gradient of the total is formed while each block is in cache, and no block is kept.
     """
+
+    def run(matrix: ScoreMatrix, options: PyTree) -> list[Array]:
+        return [x[None] for x in _sum_here(formula, matrix, options, chunk_size)]
+
+    totals, counts = _on_each_device(run, matrix, options)
+    return totals.sum(), counts.sum()
+
+
+def _sum_here(
+    formula: Formula, matrix: ScoreMatrix, options: PyTree, chunk_size: int | None
+) -> tuple[Array, Array]:
     read = matrix.read
 
     def one(rows: PyTree, common: PyTree) -> tuple[Array, Array]:

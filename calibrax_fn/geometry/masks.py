@@ -24,15 +24,14 @@ def members(labels: Labels, where: Where = None) -> Members:
 
 
 def masks_between(
-    rows: Members, columns: Members, *, same_set: bool
+    rows: Members, columns: Members, own: Integer[Array, "rows"] | None = None
 ) -> tuple[Bool[Array, "rows columns"], Bool[Array, "rows columns"]]:
-    """The positive and the negative pairs. Within one set a row is not paired with itself."""
+    """The positive and the negative pairs. A row is not paired with its `own` column."""
     valid = rows.kept[:, None] & columns.kept[None, :]
     same = rows.labels[:, None] == columns.labels[None, :]
-    positive = valid & same
-    if same_set:
-        positive &= rows.index[:, None] != columns.index[None, :]
-    return positive, valid & ~same
+    if own is not None:
+        valid &= own[:, None] != columns.index[None, :]
+    return valid & same, valid & ~same
 
 
 @typechecked
@@ -46,4 +45,4 @@ def pair_masks(
     ([False, True, False], [False, False, True])
     """
     batch = members(distinct_labels(labels), where)
-    return masks_between(batch, batch, same_set=True)
+    return masks_between(batch, batch, batch.index)

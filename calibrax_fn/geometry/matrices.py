@@ -5,7 +5,16 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from calibrax_fn._contract.types import Embeddings, Labels, PairMask, Precision, Similarity, Where
+from calibrax_fn._contract.placement import free_axes
+from calibrax_fn._contract.types import (
+    Embeddings,
+    Labels,
+    PairMask,
+    Precision,
+    Reference,
+    Similarity,
+    Where,
+)
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix
 from calibrax_fn.geometry.distances import from_products, to_points
 from calibrax_fn.geometry.masks import masks_between, members
@@ -16,22 +25,39 @@ from calibrax_fn.geometry.products import gram, inner_products
 _WHOLE_GRAM = 2048
 
 
-def within_batch(
-    emb: Embeddings, labels: Labels, where: Where, measure: str, precision: Precision
+def batch_pairs(
+    emb: Embeddings,
+    labels: Labels,
+    where: Where,
+    measure: str,
+    precision: Precision,
+    reference: Reference,
 ) -> ScoreMatrix:
-    """`measure` between the rows of a batch."""
-    batch = members(labels, where)
-    (points,) = to_points(measure, jnp.asarray(emb), where=batch.kept)
-    products = gram(points, precision) if len(points) <= _WHOLE_GRAM else None
-    read = functools.partial(_read_within, measure, precision)
-    return ScoreMatrix(read, (len(points),) * 2, (points, batch, products), (points, batch))
+    """`measure` from the rows of a batch to each other, or to a reference set if there is one."""
+    batch, products = members(labels, where), None
+    ref_emb, ref_labels, ref_self = (
+        reference.get(k) for k in ("ref_emb", "ref_labels", "ref_self")
+    )
+    if ref_emb is None or ref_labels is None:
+        (points,) = to_points(measure, jnp.asarray(emb), where=batch.kept)
+        columns, others, own = points, batch, batch.index
+        if len(points) <= _WHOLE_GRAM and not free_axes():
+            products = gram(points, precision)
+    else:
+        others = members(ref_labels, reference.get("ref_where"))
+        sets = jnp.asarray(emb), jnp.asarray(ref_emb)
+        points, columns = to_points(measure, *sets, where=others.kept)
+        own = jnp.full(len(points), -1) if ref_self is None else jnp.asarray(ref_self)
+    rows = points, batch, own.astype(jnp.int32), products
+    read = functools.partial(_read_pairs, measure, precision)
+    return ScoreMatrix(read, (len(points), len(columns)), rows, (columns, others))
 
 
-def _read_within(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:
-    (points, anchors, products), (columns, others) = rows, shared
+def _read_pairs(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:
+    (points, anchors, own, products), (columns, others) = rows, shared
     if products is None:
         products = inner_products(points, columns, precision)
-    positive, negative = masks_between(anchors, others, same_set=True)
+    positive, negative = masks_between(anchors, others, own)
     scores = from_products(measure, products, points, columns, positive | negative)
     return Block(scores, positive, negative, anchors.index)
 

@@ -24,6 +24,13 @@ def kept_rows(
     return x if where is None else jnp.where(where[:, None], x, 0)
 
 
+def kept_sets(arguments: dict[str, Any]) -> dict[str, Array]:
+    """`kept_rows` of the `emb` of a call, and of its `ref_emb` if it has one."""
+    sets = {"emb": "where", "ref_emb": "ref_where"}
+    given = [name for name in sets if arguments.get(name) is not None]
+    return {name: kept_rows(arguments[name], arguments[sets[name]]) for name in given}
+
+
 @typechecked
 def normalize(x: Real[AnyArray, "*batch dim"]) -> Float[Array, "*batch dim"]:
     """Scale the last axis to unit length: `x / ‖x‖`.

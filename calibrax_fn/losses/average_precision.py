@@ -1,5 +1,7 @@
 """Average precision with a sigmoid in place of each comparison: per query, or over all pairs."""
 
+from typing import Unpack
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -12,6 +14,7 @@ from calibrax_fn._contract.types import (
     LossValue,
     PairMask,
     Precision,
+    Reference,
     Scalar,
     Similarity,
     Size,
@@ -19,7 +22,7 @@ from calibrax_fn._contract.types import (
 )
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import given_scores, within_batch
+from calibrax_fn.geometry.matrices import batch_pairs, given_scores
 from calibrax_fn.geometry.positives import Positive, sum_over_positives
 from calibrax_fn.geometry.reductions import mean_of, row_sum
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
@@ -54,6 +57,7 @@ def smooth_ap_loss(
     chunk_size: Size = 64,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """One minus the smoothed average precision of each query.
 
@@ -65,7 +69,7 @@ def smooth_ap_loss(
     >>> round(float(cfn.smooth_ap_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
     0.5
     """
-    pairs = only_mined(within_batch(emb, labels, where, SIMILARITY, precision), mined)
+    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     return reduce_rows(_smooth_ap, pairs, reduction, chunk_size, temperature=temperature)
 
 
@@ -104,6 +108,7 @@ def gsap_loss(
     chunk_size: Size = 64,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """One minus the smoothed average precision of all pairs in one list, so one threshold fits all.
 
@@ -116,7 +121,7 @@ def gsap_loss(
     >>> round(float(cfn.gsap_loss(None, emb, labels, negative_drop_rate=0.5)), 4)
     0.5
     """
-    pairs = only_mined(within_batch(emb, labels, where, SIMILARITY, precision), mined)
+    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     return global_ap_loss(pairs, jnp.asarray(temperature), negative_drop_rate, int(chunk_size))
 
 

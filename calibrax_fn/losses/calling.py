@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from calibrax_fn._contract.options import is_traced
-from calibrax_fn._contract.types import Key, Where
+from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Key, Where
 from calibrax_fn.losses.freezing import without_marks
 from calibrax_fn.losses.traits import declares, traits_of
 
@@ -48,3 +48,18 @@ def call_loss(
     if where is not None and kept is not None and value.ndim:
         value = jnp.zeros(len(where), value.dtype).at[kept].set(value)
     return value, dict(aux)
+
+
+def split_key(key: Key | None, count: int) -> list[Any]:
+    """A key for each of several calls, or `None` for each."""
+    return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def needs_references(loss: Callable[..., Any], transform: str) -> None:
+    """Refuse a loss that cannot be paired with another set of rows."""
+    traits = traits_of(loss)
+    if not (traits.references and traits.masks):
+        raise ValueError(
+            f"`{transform}` needs a pair loss: one that takes `where` and the keywords of a "
+            f"reference set, {', '.join(REFERENCE_KEYWORDS)}."
+        )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, PyTree
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
+from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Where
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix
 from calibrax_fn.geometry.distances import SIMILARITY, from_products, to_points
@@ -38,7 +39,10 @@ def against_classes(
     measure: str,
     precision: Precision,
 ) -> ScoreMatrix:
-    """The batch as rows and the classes as columns: a head's logits, or `measure` to proxies."""
+    """The batch as rows and the classes as columns: a head's logits, or `measure` to proxies.
+
+    On a mesh each device scores its own classes, so that none needs the whole table.
+    """
     table, batch = without_marks(params), members(labels, where)
     if isinstance(table, LinearHead):
         dtype = working_dtype(emb, table.weight)
@@ -51,7 +55,9 @@ def against_classes(
         bias = None
     read = functools.partial(_read_rows, measure, precision)
     shape = len(points), len(table.weight)
-    return ScoreMatrix(read, shape, (points, batch), (centres, bias))
+    return ScoreMatrix(
+        read, shape, (points, batch), split_along((centres, bias), 0), by_columns=True
+    )
 
 
 def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> ClassBlock:
@@ -61,7 +67,7 @@ def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree)
         for c in centres
     )
     scores = _best(each, jnp.greater if measure == SIMILARITY else jnp.less)
-    scores = scores if bias is None else scores + bias[None, :]
+    scores = split_along(scores if bias is None else scores + bias[None, :], 1)
     others = batch.kept[:, None] & ~is_column(batch.labels, scores.shape[1])
     return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.labels, batch.kept)
 
@@ -84,7 +90,7 @@ def _read_classes(precision: Precision, rows: PyTree, shared: PyTree) -> Block:
         jnp.matmul(normalize(c), points, precision=precision) for c in jnp.unstack(weight, axis=1)
     )
     scores = _best(each, jnp.greater)
-    return Block(scores, *masks_between(classes, batch, same_set=False), classes.index)
+    return Block(scores, *masks_between(classes, batch), classes.index)
 
 
 def _best(each: Iterable[Array], beats: Callable[[Array, Array], Array]) -> Array:

@@ -1,5 +1,7 @@
 """Losses with one term for each pair: the contrastive hinge and the sigmoid loss."""
 
+from typing import Unpack
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -11,13 +13,14 @@ from calibrax_fn._contract.types import (
     LossValue,
     PairMask,
     Precision,
+    Reference,
     Scalar,
     Similarity,
     Where,
 )
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import given_scores, within_batch
+from calibrax_fn.geometry.matrices import batch_pairs, given_scores
 from calibrax_fn.geometry.reductions import row_sum, softplus
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
@@ -43,6 +46,7 @@ def contrastive_loss(
     margin: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """Pull a class together, and push other classes out to `margin`.
 
@@ -54,9 +58,12 @@ def contrastive_loss(
     >>> float(cfn.contrastive_loss(None, emb, labels, reduction="sum"))
     4.25
     """
-    pairs = within_batch(emb, labels, where, "euclidean", precision)
-    pairs = only_mined(pairs, mined, unordered=True)
-    return reduce_rows(_contrastive, pairs, reduction, margin=margin, share=0.5)
+    pairs = batch_pairs(emb, labels, where, "euclidean", precision, reference)
+    unordered = reference.get("ref_emb") is None
+    pairs = only_mined(pairs, mined, unordered=unordered)
+    return reduce_rows(
+        _contrastive, pairs, reduction, margin=margin, share=0.5 if unordered else 1.0
+    )
 
 
 @loss_function()
@@ -97,6 +104,7 @@ def siglip_loss(
     reduction: str = "mean",
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """Classify every pair as same or different, with a learned scale and bias.
 
@@ -108,7 +116,7 @@ def siglip_loss(
     >>> round(float(cfn.siglip_loss(cfn.init_logit_scale(), emb, labels)), 4)
     0.6931
     """
-    pairs = only_mined(within_batch(emb, labels, where, SIMILARITY, precision), mined)
+    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     return reduce_rows(_siglip, pairs, reduction, params=params)
 
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
-from calibrax_fn._contract.labels import class_indices, distinct_labels
+from calibrax_fn._contract.labels import class_indices, comparable_labels
 from calibrax_fn._contract.options import Check, is_traced
 from calibrax_fn._contract.types import Function, LossValue
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks, sum_blocks
 from calibrax_fn.geometry.reductions import mean_of
-from calibrax_fn.geometry.vectors import kept_rows, working_dtype
+from calibrax_fn.geometry.vectors import kept_rows, kept_sets, working_dtype
+from calibrax_fn.losses.class_sampling import sample_rate, with_sampled_classes
 from calibrax_fn.losses.freezing import unfreeze, without_marks
 from calibrax_fn.losses.params import LinearHead, Proxies
 from calibrax_fn.losses.traits import traits_of, with_traits
@@ -32,7 +33,8 @@ def loss_function(
 
     The body runs under `jit`. Its floats all have one dtype, masked rows and invalid entries are
     zero, and `params` is free of `freeze` marks. For a loss over classes, `where` already holds
-    what a miner selected. Bad values under tracing turn the result into NaN afterwards.
+    what a miner selected, and the table is already cut to `sample_rate`. Bad values under tracing
+    turn the result into NaN afterwards.
 
     Args:
         distance: What a miner should measure with, if the loss has no option of that name.
@@ -41,8 +43,10 @@ def loss_function(
     """
 
     def decorate(function: Function) -> Function:
-        public = compiled_entry(function, prepare=_prepare, run=_run, checks=checks)
-        traits = traits_of(functools.partial(function, distance=distance))
+        public = compiled_entry(
+            function, prepare=_prepare, run=_run, checks={"sample_rate": sample_rate} | checks
+        )
+        traits = traits_of(functools.partial(public, distance=distance))
         return with_traits(public, traits._replace(pairwise=pairwise))
 
     return decorate
@@ -97,7 +101,7 @@ def _prepare(arguments: Arguments) -> Arguments:
         return {}
     table, labels = unfreeze(arguments["params"]), arguments["labels"]
     if not isinstance(table, Proxies | LinearHead):
-        return {"labels": distinct_labels(labels)}
+        return comparable_labels(arguments)
     check_width(table, arguments["emb"])
     return {"labels": class_indices(labels, len(table.weight), arguments["where"])}
 
@@ -105,12 +109,12 @@ def _prepare(arguments: Arguments) -> Arguments:
 def _run(function: Callable[..., Array], arguments: Arguments) -> Array:
     data = "emb" if "emb" in arguments else "similarity"
     where, mined = arguments.get("where"), arguments.get("mined")
-    x = kept_rows(arguments[data], where)
+    sets = kept_sets(arguments) or {data: kept_rows(arguments[data], None)}
     if arguments.get("valid_mask") is not None:
-        x = jnp.where(arguments["valid_mask"], x, 0)
+        sets[data] = jnp.where(arguments["valid_mask"], sets[data], 0)
     params = without_marks(arguments["params"])
-    dtype = _dtype_of((x, params))
-    floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | {data: x}
+    dtype = _dtype_of((sets, params))
+    floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | sets
     floats, params = jax.tree.map(lambda a: a.astype(dtype), (floats, params))
     arguments = arguments | floats | {"params": params}
 
@@ -118,9 +122,11 @@ def _run(function: Callable[..., Array], arguments: Arguments) -> Array:
     if mined is not None:
         good.append(~mined.overflow)
     if isinstance(params, Proxies | LinearHead):
-        kept = jnp.ones(len(x), bool) if where is None else where
+        size = len(sets[data])
+        kept = jnp.ones(size, bool) if where is None else where
         good.append((~kept | (arguments["labels"] >= 0)).all())
-        arguments["where"] = kept if mined is None else kept & named_rows(mined, len(x))
+        arguments["where"] = kept if mined is None else kept & named_rows(mined, size)
+        arguments |= with_sampled_classes(arguments)
 
     # A factor reaches the gradient too, which a `where` on the result would not. The one on the
     # data covers rows that the formula's own selects cut off.

@@ -69,12 +69,13 @@ def _solve(chunk_size: int, moving: PyTree, fixed: PyTree) -> tuple[tuple[Array,
     matrix, temperature, cut = eqx.combine(moving, fixed)
     spacing = power_of_two_below(temperature / 4)
 
-    def survey(carry: tuple[Array, Array], block: Block) -> tuple[Array, Array]:
+    def survey(carry: tuple[Array, Array], block: Block, _: None) -> tuple[Array, Array]:
         lowest = jnp.where(block.positive, block.scores, jnp.inf).min()
         return jnp.minimum(carry[0], lowest), carry[1] + block.positive.sum(dtype=lowest.dtype)
 
     zero = jnp.zeros_like(temperature)
-    lowest, positives = fold_blocks(survey, (zero + jnp.inf, zero), matrix, chunk_size)
+    lowest, positives = fold_blocks(survey, (zero + jnp.inf, zero), matrix, None, chunk_size)
+    lowest, positives = lowest.min(), positives.sum()
 
     def one_window(carry: PyTree) -> PyTree:
         lowest, total, gradient = carry
@@ -121,7 +122,8 @@ def _histogram(
     integer = np.dtype(f"int{8 * dtype.itemsize}")
     unit = 2.0 ** (8 * dtype.itemsize - 2 - (chunk_size * matrix.shape[1] - 1).bit_length())
 
-    def add(carry: tuple[Array, Array], block: Block) -> tuple[Array, Array]:
+    def add(carry: tuple[Array, Array], block: Block, given: PyTree) -> tuple[Array, Array]:
+        window, cut = given
         cell, offset = _locate(block.scores, window)
         powers = [unit * offset**k for k in range(6)]
         # The two powers that matter most get a second word, for what rounding took from the first.
@@ -135,7 +137,8 @@ def _histogram(
         return carry[0] + sums.astype(dtype), jnp.minimum(carry[1], lowest)
 
     start = jnp.zeros((2 * _CELLS, 8), dtype), jnp.asarray(jnp.inf, dtype)
-    sums, lowest = fold_blocks(add, start, matrix, chunk_size)
+    sums, lowest = fold_blocks(add, start, matrix, (window, cut), chunk_size)
+    sums, lowest = sums.sum(0), lowest.min()
     moments = sums[:, :6].at[:, 1:3].add(sums[:, 6:] / unit) / unit
     cell, offset = _locate(cut.score, window)
     moments = moments.at[cell].add(cut.quota * jnp.stack([offset**k for k in range(6)]))

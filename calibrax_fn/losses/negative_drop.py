@@ -64,7 +64,8 @@ def find_cut(matrix: ScoreMatrix, rate: Any, dtype: np.dtype, chunk_size: int) -
     def next_digit(carry: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], Array]:
         prefix, wanted = carry
 
-        def count(histogram: Array, block: Block) -> Array:
+        def count(histogram: Array, block: Block, place: tuple[Array, Array]) -> Array:
+            prefix, shift = place
             bits = jax.lax.bitcast_convert_type(block.scores, unsigned)
             bits = jnp.where(block.scores == 0, sign, jnp.where(bits >= sign, ~bits, bits | sign))
             head = bits >> shift
@@ -72,7 +73,10 @@ def find_cut(matrix: ScoreMatrix, rate: Any, dtype: np.dtype, chunk_size: int) -
             digits = (head & (2**width - 1)).astype(jnp.int32)
             return histogram.at[digits].add(matches.astype(jnp.uint32), mode="promise_in_bounds")
 
-        histogram = fold_blocks(count, jnp.zeros(2**width, jnp.uint32), matrix, chunk_size)
+        zeros = jnp.zeros(2**width, jnp.uint32)
+        histogram = fold_blocks(count, zeros, matrix, (prefix, shift), chunk_size).sum(
+            0, zeros.dtype
+        )
         from_top = jax.lax.cumsum(histogram, reverse=True)
         n = from_top[0]
         wanted = jnp.where(shift == length - width, n - drop_count(rate, n), wanted)
@@ -81,7 +85,7 @@ def find_cut(matrix: ScoreMatrix, rate: Any, dtype: np.dtype, chunk_size: int) -
         return ((prefix << width) | digit, wanted - (from_top[digit] - ties)), ties
 
     start = varying_like((jnp.zeros((), unsigned), jnp.uint32(0)), matrix)
-    shifts = np.arange(length - width, -1, -width).astype(unsigned)
+    shifts = jnp.asarray(np.arange(length - width, -1, -width), unsigned)
     (bits, quota), ties = jax.lax.scan(next_digit, start, shifts)
     score = jax.lax.bitcast_convert_type(jnp.where(bits >= sign, bits ^ sign, ~bits), dtype)
     quota = quota.astype(dtype)

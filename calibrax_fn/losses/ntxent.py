@@ -1,5 +1,7 @@
 """Softmax over an anchor's pairs: NT-Xent, also known as InfoNCE and SupCon."""
 
+from typing import Unpack
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -11,13 +13,14 @@ from calibrax_fn._contract.types import (
     LossValue,
     PairMask,
     Precision,
+    Reference,
     Scalar,
     Similarity,
     Where,
 )
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import given_scores, within_batch
+from calibrax_fn.geometry.matrices import batch_pairs, given_scores
 from calibrax_fn.geometry.reductions import mean_of, row_logsumexp, row_sum, softplus
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.miners.mined import MinedIndices, only_mined
@@ -52,6 +55,7 @@ def ntxent_loss(
     negatives_only: bool = False,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """Pick an anchor's positives out of the batch with a softmax over cosine similarities.
 
@@ -64,7 +68,7 @@ def ntxent_loss(
     >>> round(float(cfn.ntxent_loss(None, emb, labels)), 4)
     0.1269
     """
-    pairs = only_mined(within_batch(emb, labels, where, SIMILARITY, precision), mined)
+    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     formula = _per_pair if negatives_only else _per_anchor
     return reduce_rows(formula, pairs, reduction, temperature=temperature)
 
@@ -81,6 +85,7 @@ def supcon_loss(
     temperature: Scalar = 0.1,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """The default form of `ntxent_loss`, at the temperature that is usual with labels.
 
@@ -89,7 +94,7 @@ def supcon_loss(
     >>> round(float(cfn.supcon_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
     0.6931
     """
-    pairs = only_mined(within_batch(emb, labels, where, SIMILARITY, precision), mined)
+    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     return reduce_rows(_per_anchor, pairs, reduction, temperature=temperature)
 
 

@@ -1,5 +1,7 @@
 """What losses learn."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,18 @@ class LogitScale(eqx.Module):
     log_scale: Float[Array, ""] = trained_if(lambda self: self.learnable)
     bias: Float[Array, ""] = trained_if(lambda self: self.learnable)
     learnable: bool = eqx.field(static=True, default=True)
+
+
+def is_table(node: Any) -> bool:
+    """Whether a node of a pytree has one entry for each class."""
+    return isinstance(node, Proxies | LinearHead)
+
+
+def table_sizes(params: Any) -> list[int]:
+    """The number of classes in each table that `params` holds."""
+    return [
+        len(node.weight) for node in jax.tree.leaves(params, is_leaf=is_table) if is_table(node)
+    ]
 
 
 @typechecked

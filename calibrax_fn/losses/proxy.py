@@ -34,6 +34,7 @@ def proxy_nca_loss(
     scale: Scalar = 1.0,
     distance: str = "l2",
     include_positive: bool = False,
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:
@@ -69,6 +70,7 @@ def proxy_anchor_loss(
     reduction: str = "mean",
     margin: Scalar = 0.1,
     scale: Scalar = 32.0,
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:

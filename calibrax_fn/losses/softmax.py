@@ -56,6 +56,7 @@ def softmax_loss(
     *,
     where: Where = None,
     reduction: str = "mean",
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:
@@ -80,6 +81,7 @@ def cosface_loss(
     reduction: str = "mean",
     margin: Scalar = 0.35,
     scale: Scalar = 64.0,
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:
@@ -106,6 +108,7 @@ def arcface_loss(
     reduction: str = "mean",
     margin: Scalar | Real[AnyArray, "classes"] = 0.5,
     scale: Scalar = 64.0,
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:
@@ -139,6 +142,7 @@ def subcenter_arcface_loss(
     reduction: str = "mean",
     margin: Scalar | Real[AnyArray, "classes"] = 0.5,
     scale: Scalar = 64.0,
+    sample_rate: Scalar = 1.0,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
 ) -> LossValue:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from calibrax_fn._contract.types import Function
+from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Function
 
 
 class Traits(NamedTuple):
@@ -13,6 +13,7 @@ class Traits(NamedTuple):
 
     masks: bool  # It takes a traced `where`.
     minable: bool  # It takes `mined`.
+    references: bool  # It takes a reference set.
     distances: frozenset[str] = frozenset()  # What it, or each of its parts, measures with.
     pairwise: bool = False  # It needs two rows of one class in a batch to learn.
     max_positives: int | None = None  # How many positives of an anchor its miner has room for.
@@ -21,6 +22,16 @@ class Traits(NamedTuple):
 def declares(function: Callable[..., Any], keyword: str) -> bool:
     """Whether `function` names this parameter. `**kwargs` does not count."""
     return keyword in inspect.signature(function).parameters
+
+
+def passes_options_on(function: Callable[..., Any]) -> bool:
+    """Whether `function` takes `**keywords`."""
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+
+
+def takes_references(function: Callable[..., Any]) -> bool:
+    """Whether a loss or a miner names all the keywords of a reference set."""
+    return all(declares(function, keyword) for keyword in REFERENCE_KEYWORDS)
 
 
 def bound_keywords(function: Callable[..., Any]) -> dict[str, Any]:
@@ -46,4 +57,6 @@ def traits_of(loss: Callable[..., Any]) -> Traits:
         return recorded
     distance = getattr(inspect.signature(loss).parameters.get("distance"), "default", None)
     distances = frozenset([distance] if isinstance(distance, str) else [])
-    return Traits(declares(loss, "where"), declares(loss, "mined"), distances)
+    return Traits(
+        declares(loss, "where"), declares(loss, "mined"), takes_references(loss), distances
+    )

@@ -6,6 +6,7 @@ counting needs a loop, and it has no derivative.
 """
 
 import functools
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,13 @@ from calibrax_fn._contract.types import (
     LossValue,
     PairMask,
     Precision,
+    Reference,
     Scalar,
     Similarity,
     Where,
 )
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.matrices import given_scores, within_batch
+from calibrax_fn.geometry.matrices import batch_pairs, given_scores
 from calibrax_fn.geometry.positives import Positive, fold_positives
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.miners.mined import MinedIndices, fold_triplets
@@ -89,6 +91,7 @@ def triplet_margin_loss(
     margin: Scalar = 0.2,
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """Keep every negative `margin` farther from the anchor than every positive.
 
@@ -99,7 +102,7 @@ def triplet_margin_loss(
     >>> float(cfn.triplet_margin_loss(None, emb, labels, margin=0.5))
     0.75
     """
-    pairs = within_batch(emb, labels, where, "euclidean", precision)
+    pairs = batch_pairs(emb, labels, where, "euclidean", precision, reference)
     hinge = functools.partial(_hinge, "every")
     return reduce_rows(hinge, pairs, reduction, margin=margin, mined=mined)
 
@@ -118,6 +121,7 @@ def triplet_loss(
     distance: str = "l2_squared",
     mined: MinedIndices | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> LossValue:
     """The triplet hinge, averaged over the triplets that still violate it.
 
@@ -129,7 +133,7 @@ def triplet_loss(
     >>> float(cfn.triplet_loss(None, emb, labels, margin=0.5, mining="all", distance="euclidean"))
     1.5
     """
-    pairs = within_batch(emb, labels, where, distance, precision)
+    pairs = batch_pairs(emb, labels, where, distance, precision, reference)
     hinge = functools.partial(_hinge, mining)
     return reduce_rows(hinge, pairs, reduction, margin=margin, mined=mined)
 

@@ -3,26 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
-from calibrax_fn._contract.labels import distinct_labels
+from calibrax_fn._contract.labels import comparable_labels
 from calibrax_fn._contract.types import Function
-from calibrax_fn.geometry.vectors import kept_rows
+from calibrax_fn.geometry.vectors import kept_sets, working_dtype
 
 
 def miner_function(function: Function) -> Function:
     """Make a miner public. Its body gets promoted embeddings, with masked rows set to zero."""
-    return compiled_entry(function, prepare=_prepare, run=_run, checks={})
-
-
-def _prepare(arguments: Arguments) -> Arguments:
-    return {"labels": distinct_labels(arguments["labels"])}
+    return compiled_entry(function, prepare=comparable_labels, run=_run, checks={})
 
 
 def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
-    emb = kept_rows(arguments["emb"], arguments["where"])
-    floats = {"emb": emb} | {
-        name: arguments[name].astype(emb.dtype) for name in arguments if name.endswith("margin")
-    }
-    return function(**arguments | jax.lax.stop_gradient(floats))
+    sets = kept_sets(arguments)
+    floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | sets
+    dtype = working_dtype(*sets.values())
+    floats = {name: jax.lax.stop_gradient(x.astype(dtype)) for name, x in floats.items()}
+    return function(**arguments | floats)

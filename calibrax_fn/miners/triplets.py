@@ -1,13 +1,23 @@
 """Miners that choose one negative for each anchor-positive pair, or one triplet for each anchor."""
 
 from collections.abc import Callable
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
-from calibrax_fn._contract.types import Embeddings, Key, Labels, Precision, Scalar, Size, Where
+from calibrax_fn._contract.types import (
+    Embeddings,
+    Key,
+    Labels,
+    Precision,
+    Reference,
+    Scalar,
+    Size,
+    Where,
+)
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks
-from calibrax_fn.geometry.matrices import within_batch
+from calibrax_fn.geometry.matrices import batch_pairs
 from calibrax_fn.geometry.positives import Positive, fold_positives
 from calibrax_fn.miners.entry import miner_function
 from calibrax_fn.miners.mined import MinedIndices
@@ -26,6 +36,7 @@ def mine_hard_negatives(
     distance: str = "euclidean",
     max_positives: Size | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> MinedIndices:
     """For every ordered anchor-positive pair, the negative nearest the anchor.
 
@@ -38,11 +49,12 @@ def mine_hard_negatives(
     ([0, 1], [2, 2])
     """
 
-    def chooser(block: Block) -> Callable[[Positive], Choice]:
+    def chooser(block: Block, _: None) -> Callable[[Positive], Choice]:
         nearest = _lowest(block.scores, block.negative)
         return lambda _: nearest
 
-    return _per_pair(chooser, within_batch(emb, labels, where, distance, precision), max_positives)
+    matrix = batch_pairs(emb, labels, where, distance, precision, reference)
+    return _per_pair(chooser, matrix, max_positives, reference)
 
 
 @miner_function
@@ -56,6 +68,7 @@ def mine_semihard(
     margin: Scalar = 1.0,
     max_positives: Size | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> MinedIndices:
     """For every ordered anchor-positive pair, the nearest negative in `(d_ap, d_ap + margin)`.
 
@@ -68,14 +81,15 @@ def mine_semihard(
     ([0], [3])
     """
 
-    def chooser(block: Block) -> Callable[[Positive], Choice]:
+    def chooser(block: Block, margin: Any) -> Callable[[Positive], Choice]:
         def choose(positive: Positive) -> Choice:
             d_ap, d_an = positive.score[:, None], block.scores
             return _lowest(d_an, block.negative & (d_an > d_ap) & (d_an < d_ap + margin))
 
         return choose
 
-    return _per_pair(chooser, within_batch(emb, labels, where, distance, precision), max_positives)
+    matrix = batch_pairs(emb, labels, where, distance, precision, reference)
+    return _per_pair(chooser, matrix, max_positives, reference, margin)
 
 
 @miner_function
@@ -88,6 +102,7 @@ def mine_batch_hard(
     distance: str = "euclidean",
     max_positives: Size | None = None,
     precision: Precision = "highest",
+    **reference: Unpack[Reference],
 ) -> MinedIndices:
     """For every anchor, its farthest positive and its nearest negative.
 
@@ -105,9 +120,9 @@ def mine_batch_hard(
         negatives, has_negative = _lowest(block.scores, block.negative)
         return block.anchors, positives, negatives, has_positive & has_negative
 
-    if len(emb) == 0:
+    matrix = batch_pairs(emb, labels, where, distance, precision, reference)
+    if 0 in matrix.shape:
         return _nothing()
-    matrix = within_batch(emb, labels, where, distance, precision)
     anchors, positives, negatives, mask = map_blocks(choose, matrix, None)
     return MinedIndices(anchors, positives, negatives, mask, jnp.array(False))
 
@@ -123,18 +138,21 @@ def _lowest(values: Float[Array, "rows columns"], where: Bool[Array, "rows colum
 
 
 def _per_pair(
-    chooser: Callable[[Block], Callable[[Positive], Choice]],
+    chooser: Callable[[Block, Any], Callable[[Positive], Choice]],
     matrix: ScoreMatrix,
     max_positives: Size | None,
+    reference: Reference,
+    options: Any = None,
 ) -> MinedIndices:
     """Slot `k · batch + a` holds anchor `a`, its `k`-th positive and the negative chosen for it."""
-    batch = matrix.shape[0]
-    if batch == 0:
+    batch, width = matrix.shape
+    if 0 in matrix.shape:
         return _nothing()
-    room = max(batch - 1, 1) if max_positives is None else int(max_positives)
+    most = max(width - (reference.get("ref_emb") is None), 1)
+    room = most if max_positives is None else int(max_positives)
 
-    def mine(block: Block, _: None) -> tuple[Array, ...]:
-        choose = chooser(block)
+    def mine(block: Block, options: Any) -> tuple[Array, ...]:
+        choose = chooser(block, options)
 
         def step(slots: tuple[Array, ...], positive: Positive) -> tuple[Array, ...]:
             negative, found = choose(positive)
@@ -146,7 +164,7 @@ def _per_pair(
         slots = fold_positives(step, (indices, indices, indices > 0), block)
         return *slots, block.positive.sum(1) > room
 
-    *slots, overflow = map_blocks(mine, matrix, None)
+    *slots, overflow = map_blocks(mine, matrix, options)
     positives, negatives, mask = (x.T.ravel() for x in slots)
     anchors = jnp.tile(jnp.arange(batch, dtype=jnp.int32), room)
     return MinedIndices(anchors, positives, negatives, mask, overflow.any())

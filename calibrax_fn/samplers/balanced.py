@@ -21,11 +21,15 @@ from calibrax_fn.samplers.batches import Batches, Sampler
 
 
 @typechecked
-def class_balanced(per_class: Size = 4) -> Sampler:
+def class_balanced(per_class: Size = 4, *, distractors: Size = 0) -> Sampler:
     """A sampler whose batches hold exactly `batch_size / per_class` distinct classes.
 
     Every example is about equally likely to be drawn, except that a class is in a batch at most
     once. A class with fewer than `per_class` examples is masked, not repeated.
+
+    With `distractors`, that many rows of each batch are examples whose class has no other, and the
+    rest are shared out among the larger classes. They are negatives for every row, which teaches a
+    loss such as gSAP to give unknown queries low scores.
 
     >>> labels = jnp.arange(12) % 3
     >>> batches = cfn.class_balanced(2)(jax.random.key(0), labels, size=12, batch_size=4)
@@ -33,29 +37,42 @@ def class_balanced(per_class: Size = 4) -> Sampler:
     [2, 2, 2]
     """
     rows = options.size("per_class", per_class)
+    lone = options.at_least(0)("distractors", distractors)
+
+    less = f" less the {lone} distractors" if lone else ""
 
     @typechecked
     def sampler(key: Key, labels: Labels, *, size: Size, batch_size: Size) -> Batches:
-        seats, spare = divmod(options.size("batch_size", batch_size), rows)
-        if spare:
-            raise ValueError(f"`per_class` ({rows}) must divide `batch_size` ({batch_size}).")
+        seats, spare = divmod(options.size("batch_size", batch_size) - lone, rows)
+        if spare or seats < 1:
+            raise ValueError(f"`per_class` ({rows}) must divide `batch_size` ({batch_size}){less}.")
         if size != len(labels):
             raise ValueError(f"`size` is {size}, but there are {len(labels)} labels.")
-        classes = len(labels) if options.is_traced(labels) else len(np.unique(labels))
+        classes = len(labels)
+        if not options.is_traced(labels):
+            counts = np.unique(labels, return_counts=True)[1]
+            classes, singles = (counts > bool(lone)).sum(), (counts == 1).sum()
+            if singles < lone:
+                raise ValueError(
+                    f"Each batch needs {lone} distractors, but only {singles} examples have a "
+                    "label of their own."
+                )
         if classes < seats:
             raise ValueError(
                 f"A batch of {batch_size} with {rows} per class needs {seats} classes, but the "
                 f"labels have no more than {classes}: lower `batch_size` or raise `per_class`."
             )
-        return _balanced(key, distinct_labels(labels), seats, rows)
+        return _balanced(key, distinct_labels(labels), seats, rows, lone)
 
     return sampler
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _balanced(key: Key, labels: Integer[Array, "size"], seats: int, per_class: int) -> Batches:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _balanced(
+    key: Key, labels: Integer[Array, "size"], seats: int, per_class: int, distractors: int
+) -> Batches:
     size = len(labels)
-    batches = -(-size // (seats * per_class))
+    batches = -(-size // (seats * per_class + distractors))
     order_key, class_key, quota_key, deal_key = jax.random.split(key, 4)
 
     order = jax.random.permutation(order_key, size)
@@ -68,6 +85,14 @@ def _balanced(key: Key, labels: Integer[Array, "size"], seats: int, per_class: i
     shuffle = jax.random.permutation(class_key, size)
     starts, counts = starts[shuffle], counts[shuffle]
 
+    # Distractors take turns, in the classes' shuffled order.
+    singles = (counts == 1).sum()
+    turns = jnp.arange(batches * distractors).reshape(batches, distractors) % jnp.maximum(
+        singles, 1
+    )
+    lone = order[starts[jnp.flatnonzero(counts == 1, size=size)[turns]]]
+    counts = jnp.where(counts > 1, counts, 0) if distractors else counts
+
     demand = jnp.where(counts > 0, jnp.maximum(counts, per_class), 0).astype(jnp.float32)
     quotas = _apportion(quota_key, demand / per_class, batches * seats, batches)
     tickets = jnp.arange(batches * seats)
@@ -79,8 +104,11 @@ def _balanced(key: Key, labels: Integer[Array, "size"], seats: int, per_class: i
     place = jnp.arange(per_class)[None, None]
     indices = order[starts[owner] + (visit * per_class + place) % jnp.maximum(counts[owner], 1)]
     mask = place < counts[owner]
-    feasible = (counts > 0).sum() >= seats
-    return Batches(indices.reshape(batches, -1), mask.reshape(batches, -1), feasible)
+    return Batches(
+        jnp.concatenate([indices.reshape(batches, -1), lone], 1),
+        jnp.concatenate([mask.reshape(batches, -1), jnp.ones_like(lone, bool)], 1),
+        ((counts > 0).sum() >= seats) & (singles >= distractors),
+    )
 
 
 def _apportion(

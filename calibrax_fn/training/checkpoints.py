@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,21 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.types import is_typed_key, typechecked
 from calibrax_fn.losses.freezing import unfreeze
-from calibrax_fn.training import storage
+from calibrax_fn.training import hosts, storage
 from calibrax_fn.training.environment import environment
 from calibrax_fn.training.state import TrainState, init_train_state
 from calibrax_fn.training.storage import CheckpointError
 
 History = list[dict[str, Any]]
+
+
+class Progress(NamedTuple):
+    """What `fit` has seen so far: whole epochs, and each batch of the one under way."""
+
+    history: History
+    log: dict[str, list[Any]]
 
 
 @typechecked
@@ -32,7 +39,7 @@ def save_checkpoint(path: str | os.PathLike, state: TrainState) -> None:
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
     >>> cfn.save_checkpoint("saved", state)
     """
-    write_state(Path(path), state, [])
+    write_state(Path(path), state, Progress([], {}))
 
 
 @typechecked
@@ -81,24 +88,20 @@ def load_model(
     return _read_fields(Path(path), storage.verify(Path(path)), blank, fields)
 
 
-def write_state(path: Path, state: TrainState, history: History) -> None:
-    """Save the state, with the history that led to it."""
+def write_state(path: Path, state: TrainState, progress: Progress) -> None:
+    """Save the state, with what led to it."""
     leaves = _by_name(state)
     described = [
         _describe(name, leaf) | {"weak": jax.typeof(leaf).weak_type} for name, leaf in leaves
     ]
     # Orbax takes neither typed keys nor empty arrays.
-    arrays = {
-        str(index): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        for index, (_, leaf) in enumerate(leaves)
-        if leaf.size
-    }
-    record = {"leaves": described, "environment": environment(), "history": history}
+    arrays = {str(index): _storable(leaf) for index, (_, leaf) in enumerate(leaves) if leaf.size}
+    record = {"leaves": described, "environment": environment(), **progress._asdict()}
     storage.write(path.resolve(), arrays, record)
 
 
-def read_state(path: Path, like: TrainState) -> tuple[TrainState, History]:
-    """Load a state to train on, with the history that led to it."""
+def read_state(path: Path, like: TrainState) -> tuple[TrainState, Progress]:
+    """Load a state to train on, with what led to it."""
     record = storage.verify(path)
     state = _read_fields(path, record, like, [field.name for field in dataclasses.fields(like)])
     then, now = record["environment"], environment()
@@ -111,7 +114,7 @@ def read_state(path: Path, like: TrainState) -> tuple[TrainState, History]:
             f"{'; '.join(changes)}.",
             stacklevel=3,
         )
-    return state, record["history"]
+    return state, Progress(record["history"], record["log"])
 
 
 def _read_fields(
@@ -136,20 +139,33 @@ def _read_fields(
                 f"{path} is from another model, loss or optimiser: the leaf `state{name}` is "
                 f"{has} there and {needs} here."
             )
-    arrays = storage.read_arrays(path.resolve(), record)
+    # A sharded table goes straight to its devices, since no one of them may have room for it.
+    shardings = {
+        saved[name][0]: None if leaf.sharding.is_fully_replicated else leaf.sharding
+        for name, leaf in wanted.items()
+        if leaf.size
+    }
+    arrays = storage.read_arrays(path.resolve(), record, shardings)
 
     def restore(name: str, leaf: Array) -> Array:
         if name not in wanted or not leaf.size:
             return leaf
         index, entry = saved[name]
         value = jnp.asarray(arrays[index])
-        if _is_key(leaf):
+        if is_typed_key(leaf):
             value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
         elif entry["weak"]:
-            value = jax.lax.convert_element_type(value, type(np.zeros((), value.dtype).item()))
-        return jax.device_put(value, leaf.sharding) if getattr(leaf, "committed", False) else value
+            weak_zero = jnp.asarray(np.zeros((), value.dtype).item())
+            value = jnp.full_like(weak_zero, value, shape=value.shape)
+        return hosts.put(value, leaf.sharding) if getattr(leaf, "committed", False) else value
 
     return jax.tree.structure(like).unflatten(restore(*item) for item in _by_name(like))
+
+
+def _storable(leaf: Array) -> Array | np.ndarray:
+    """NumPy for what every process has whole. Of the rest, each process writes its own shards."""
+    data = jax.random.key_data(leaf) if is_typed_key(leaf) else leaf
+    return np.asarray(data) if data.is_fully_replicated else data
 
 
 def _by_name(tree: PyTree) -> list[tuple[str, Array]]:
@@ -168,7 +184,3 @@ def _describe(name: str, leaf: Array) -> dict[str, Any]:
 
 def _shown(entry: dict[str, Any]) -> str:
     return f"{entry['dtype']}{entry['shape']}"
-
-
-def _is_key(leaf: Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

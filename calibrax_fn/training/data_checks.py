@@ -12,26 +12,24 @@ from jaxtyping import Integer, PyTree
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn._contract.types import Where
 from calibrax_fn.losses.calling import call_loss
-from calibrax_fn.losses.params import LinearHead, Proxies
+from calibrax_fn.losses.params import table_sizes
 from calibrax_fn.losses.traits import Traits
 from calibrax_fn.samplers.batches import Batches
-from calibrax_fn.training.examples import named_leaves, take
-from calibrax_fn.training.forward import embed_batch
+from calibrax_fn.training.examples import fetch, named_leaves, take
+from calibrax_fn.training.forward import forward
 from calibrax_fn.training.state import TrainState, unpacked
 
 _FEW_POSITIVES = 0.05
 
 
-def check_finite(inputs: PyTree, labels: PyTree) -> None:
-    """Refuse data that holds NaN or infinity."""
+def check_finite(inputs: PyTree, labels: PyTree, rows: np.ndarray | None = None) -> None:
+    """Refuse data that holds NaN or infinity. `rows` says which examples these are, if not all."""
     for name, leaf in named_leaves(inputs, labels):
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
             bad = np.flatnonzero(~_finite_examples(leaf))
             if bad.size:
-                raise ValueError(
-                    f"{name} holds NaN or infinity in {bad.size} of its examples, "
-                    f"first in example {bad[0]}."
-                )
+                first = bad[0] if rows is None else rows[bad[0]]
+                raise ValueError(f"{name} holds NaN or infinity, in example {first}.")
 
 
 @jax.jit
@@ -52,12 +50,7 @@ def check_labels(
     Only the loss knows which labels meet which table. So if any label lies outside any table, the
     loss is traced, not run, on the concrete extremes.
     """
-
-    def is_table(node: Any) -> bool:
-        return isinstance(node, Proxies | LinearHead)
-
-    tables = filter(is_table, jax.tree.leaves(state.loss_params, is_leaf=is_table))
-    classes = min((len(table.weight) for table in tables), default=None)
+    classes = min(table_sizes(state.loss_params), default=None)
     if classes is None or any(map(is_traced, jax.tree.leaves((labels, where)))):
         return
     for leaf in _class_labels(labels):
@@ -67,10 +60,10 @@ def check_labels(
             extremes = take(jax.tree.map(np.asarray, labels), rows)
 
             def trial(state: TrainState, batch: PyTree, labels: PyTree = extremes) -> None:
-                emb = embed_batch(state, batch)
+                emb = forward(state, state.model, batch, state.key, inference=True)[0]
                 call_loss(loss, unpacked(state.loss_params), emb, labels, state.key, None)
 
-            jax.eval_shape(trial, state, take(inputs, rows))
+            jax.eval_shape(trial, state, fetch(inputs, rows))
 
 
 def check_batches(traits: Traits, batches: Batches, labels: PyTree) -> None:
@@ -91,5 +84,5 @@ def check_batches(traits: Traits, batches: Batches, labels: PyTree) -> None:
         warnings.warn(
             f"Only {paired:.1%} of the rows have a positive in their batch, so a pair loss has "
             "little to learn from. Pass `sampler=class_balanced(...)` to `make_train_epoch`.",
-            stacklevel=4,
+            stacklevel=2,
         )

@@ -1,6 +1,5 @@
 """The default way to run a model: an Equinox module that takes one example."""
 
-import inspect
 from typing import Any
 
 import equinox as eqx
@@ -8,27 +7,38 @@ import jax
 from jaxtyping import PyTree
 
 from calibrax_fn._contract.types import Key
+from calibrax_fn.losses.traits import declares, passes_options_on
 
 
 def apply_equinox(
     model: Any, model_state: Any, batch: PyTree, key: Key, *, inference: bool
 ) -> tuple[PyTree, Any]:
     """Map the model over the batch under the axis name `"batch"`, with a key for each example."""
+    return apply_keyed(model, model_state, with_keys(batch, key), inference, "batch")
+
+
+def with_keys(batch: PyTree, key: Key) -> tuple[PyTree, Any]:
+    """Each example with a key of its own, which stays the same however the batch is cut."""
+    return batch, jax.random.split(key, len(jax.tree.leaves(batch)[0]))
+
+
+def apply_keyed(
+    model: Any, model_state: Any, keyed: tuple[PyTree, Any], inference: bool, axis_name: str | None
+) -> tuple[PyTree, Any]:
+    """Map the model over the result of `with_keys`."""
     model = eqx.nn.inference_mode(model) if inference else model
-    parameters = inspect.signature(model).parameters
-    takes_key = "key" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_key = declares(model, "key") or passes_options_on(model)
 
     def one(example: PyTree, key: Key, state: Any) -> tuple[PyTree, Any]:
         keywords = {"key": key} if takes_key else {}
         if state is None:
             return model(example, **keywords), None
-        if "state" in parameters:
+        if declares(model, "state"):
             return model(example, state=state, **keywords)
         return model(example, state, **keywords)
 
-    keys = jax.random.split(key, len(jax.tree.leaves(batch)[0]))
-    mapped = jax.vmap(one, in_axes=(0, 0, None), out_axes=(0, None), axis_name="batch")
-    return mapped(batch, keys, model_state)
+    mapped = jax.vmap(one, in_axes=(0, 0, None), out_axes=(0, None), axis_name=axis_name)
+    return mapped(*keyed, model_state)
 
 
 def needs_state(model: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from calibrax_fn._contract.labels import fits_jax
+from calibrax_fn.training.streams import Stream, load
 
 _RENUMBER = "Number labels from 0 with `np.unique(labels, return_inverse=True)`."
 
@@ -23,6 +24,8 @@ def named_leaves(inputs: PyTree, labels: PyTree = None) -> list[tuple[str, Any]]
 
 def example_count(inputs: PyTree, labels: PyTree = None) -> int:
     """How many examples there are. Data that JAX cannot hold, or that does not line up, raises."""
+    if isinstance(inputs, Stream):
+        inputs = np.broadcast_to(np.float32(0), inputs.size)
     leaves = named_leaves(inputs, labels)
     if not jax.tree.leaves(inputs):
         raise ValueError("`inputs` holds no arrays.")
@@ -42,3 +45,8 @@ def example_count(inputs: PyTree, labels: PyTree = None) -> int:
 def take(data: PyTree, rows: Any) -> PyTree:
     """Some of the examples."""
     return jax.tree.map(lambda leaf: leaf[rows], data)
+
+
+def fetch(inputs: PyTree, rows: np.ndarray) -> PyTree:
+    """Some of the inputs, from memory or from a stream."""
+    return load(inputs, rows) if isinstance(inputs, Stream) else take(inputs, rows)

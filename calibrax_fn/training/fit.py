@@ -15,12 +15,17 @@ from tqdm.auto import tqdm
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._progress import progress_bar
+from calibrax_fn.losses.traits import traits_of
 from calibrax_fn.training import run_folder
-from calibrax_fn.training.checkpoints import History
-from calibrax_fn.training.data_checks import check_finite
-from calibrax_fn.training.examples import example_count
+from calibrax_fn.training.checkpoints import History, Progress
+from calibrax_fn.training.data_checks import check_batches, check_finite
+from calibrax_fn.training.epoch import Epoch, draw_batches, in_chunks
+from calibrax_fn.training.examples import example_count, fetch
+from calibrax_fn.training.hosts import is_leader
+from calibrax_fn.training.layout import placed
 from calibrax_fn.training.state import TrainState
-from calibrax_fn.training.step import Log
+from calibrax_fn.training.streams import Stream, streamed_if_needed
 
 _SKIPS_IN_A_ROW = 10
 
@@ -40,6 +45,7 @@ def fit(
     patience: Size | None = None,
     keep_last: Size | None = 2,
     checkpoint_every: Size = 1,
+    checkpoint_batches: Size | None = None,
     progress: bool = True,
 ) -> tuple[TrainState, History]:
     """Train until `state.epoch == epochs`. Returns the last state, and a dict for each epoch.
@@ -47,8 +53,8 @@ def fit(
     Args:
         train_epoch: From `make_train_epoch`, with or without `jax.jit`.
         state: Where to start, unless `checkpoint_dir` holds a later state.
-        inputs: Arrays with one example per row. All are checked before the first step.
-        labels: Likewise.
+        inputs: Arrays with one example per row, all checked before the first step; or a `stream`.
+        labels: Arrays with one example per row, or `None`.
         epochs: The total, those already done included.
         checkpoint_dir: Where to save. Run again, `fit` carries on from the newest whole checkpoint.
         epoch_callback: Gets the state and the epoch's metrics, and returns `None` or more metrics.
@@ -58,6 +64,7 @@ def fit(
         patience: Stop after this many epochs in which `monitor` does not improve.
         keep_last: How many recent checkpoints stay beside the best. `None` keeps all.
         checkpoint_every: Epochs between checkpoints. The best and the last are always saved.
+        checkpoint_batches: Also save within an epoch, about every so many batches.
         progress: Whether to show a bar.
 
     >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
@@ -69,60 +76,119 @@ def fit(
     """
     last = options.at_least(0)("epochs", epochs)
     every = options.size("checkpoint_every", checkpoint_every)
-    keep, patience = options.size("keep_last", keep_last), options.size("patience", patience)
+    keep, wait = options.size("keep_last", keep_last), options.size("patience", patience)
+    between = options.size("checkpoint_batches", checkpoint_batches)
     options.one_of("max", "min", None)("mode", mode)
     if patience is not None and monitor is None:
         raise ValueError("`patience` needs `monitor`, the name of the metric to wait on.")
     if state.epoch.ndim:
         raise ValueError("`fit` takes one state. For many, call `jax.vmap(train_epoch)` in a loop.")
 
-    example_count(inputs, labels)
-    inputs, labels = jax.device_put((inputs, labels))
-    check_finite(inputs, labels)
-    inner = inspect.unwrap(train_epoch, stop=lambda function: hasattr(function, "check_data"))
-    if check_data := getattr(inner, "check_data", None):
-        check_data(state, inputs, labels)
-
+    inner = inspect.unwrap(train_epoch, stop=lambda function: hasattr(function, "epoch"))
+    plan, inputs = getattr(inner, "epoch", None), streamed_if_needed(inputs)
+    if between is not None and (plan is None or checkpoint_dir is None):
+        raise ValueError("`checkpoint_batches` needs `checkpoint_dir`, and `make_train_epoch`.")
+    state, inputs, labels = _checked(plan, state, inputs, labels)
     folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-    state, history = (state, []) if folder is None else run_folder.resume(folder, state)
-    first = int(state.epoch)
-    if first > last:
+    state, (history, so_far) = (
+        (state, ([], {})) if folder is None else run_folder.resume(folder, state)
+    )
+    first, shown = int(state.epoch), progress and is_leader()
+    if (first, int(state.position)) > (last, 0):
         raise ValueError(f"`epochs` is {last}, but the run is already at epoch {first}.")
 
-    with tqdm(initial=first, total=last, unit="epoch", disable=not progress) as bar:
+    def save(state: TrainState, log: dict[str, list[Any]]) -> None:
+        if folder is not None:
+            run_folder.save(folder, state, Progress(history, log), keep)
+
+    with tqdm(initial=first, total=last, unit="epoch", disable=not shown) as bar:
         for epoch in range(first + 1, last + 1):
             if history and history[-1].get("stop"):
                 break
-            state, log = train_epoch(state, inputs, labels)
-            metrics = _summary(epoch, log)
+            if plan is not None and (isinstance(inputs, Stream) or between or state.position):
+                state, log = _in_chunks(plan, state, inputs, labels, so_far, between, save, shown)
+            else:
+                state, log = train_epoch(state, inputs, labels)
+            metrics, so_far = _summary(epoch, log), {}
             if epoch_callback is not None:
                 metrics |= _plain(epoch_callback(state, dict(metrics)))
             if monitor is not None:
-                metrics |= _verdict(metrics, history, monitor, mode, patience)
+                metrics |= _verdict(metrics, history, monitor, mode, wait)
             history.append(metrics)
-            due = epoch % every == 0 or epoch == last or metrics.get("best") or metrics.get("stop")
-            if folder is not None and due:
-                run_folder.save(folder, state, history, keep)
+            if epoch % every == 0 or epoch == last or metrics.get("best") or metrics.get("stop"):
+                save(state, {})
             bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
             bar.update()
     return state, history
 
 
-def _summary(epoch: int, log: Log) -> dict[str, Any]:
-    """The means over the batches that were not skipped."""
-    columns = jax.device_get(log)
-    skipped = columns.pop("skipped", np.zeros(np.shape(columns["loss"]), bool))
-    if skipped.any():
-        report = (
-            f"In epoch {epoch}, {skipped.sum()} of {skipped.size} batches had a loss or a gradient "
-            "that was not finite, and were skipped."
+def _checked(plan: Epoch | None, state: TrainState, inputs: Any, labels: Any) -> tuple[Any, ...]:
+    """The state and the data, moved to their devices once and for all, if nothing is wrong."""
+    example_count(inputs, labels)
+    in_memory = jax.device_put((None if isinstance(inputs, Stream) else inputs, labels))
+    check_finite(*in_memory)
+    if plan is not None:
+        batches = draw_batches(plan, state, inputs, labels)[1]
+        check_batches(traits_of(plan.recipe.loss), batches, labels)
+        state, in_memory = placed(plan.recipe.layout, (state, in_memory))
+    return state, inputs if isinstance(inputs, Stream) else in_memory[0], in_memory[1]
+
+
+def _in_chunks(
+    plan: Epoch,
+    state: TrainState,
+    inputs: Any,
+    labels: Any,
+    so_far: dict[str, list[Any]],
+    between: int | None,
+    save: Callable[[TrainState, dict[str, list[Any]]], None],
+    shown: bool,
+) -> tuple[TrainState, dict[str, list[Any]]]:
+    """The rest of an epoch, with a bar of its own and checkpoints on the way."""
+    epoch, saved_at = int(state.epoch) + 1, int(state.position)
+    log = {name: list(values) for name, values in so_far.items()}
+    with progress_bar(
+        -(-example_count(inputs) // plan.batch_size) - saved_at, "batch", shown
+    ) as bar:
+        for state, new, rows, settled in in_chunks(plan, state, inputs, labels, between):  # noqa: B020
+            for name, values in new.items():
+                log.setdefault(name, []).extend(values.tolist())
+            if new["skipped"].any():
+                # A stream is not checked beforehand, which would mean reading all of it.
+                suspects = rows[new["skipped"]].ravel()
+                check_finite(fetch(inputs, suspects), None, suspects)
+                _stop_if_persistent(epoch, np.array(log["skipped"]), whole=False)
+            if between and settled and state.position - saved_at > between - len(rows):
+                save(state, log)
+                saved_at = int(state.position)
+            bar.update(len(rows))
+    return state, log
+
+
+def _skips(epoch: int, skipped: np.ndarray) -> str:
+    return (
+        f"In epoch {epoch}, {skipped.sum()} of {skipped.size} batches had a loss or a gradient "
+        "that was not finite, and were skipped."
+    )
+
+
+def _stop_if_persistent(epoch: int, skipped: np.ndarray, *, whole: bool) -> None:
+    in_a_row = np.convolve(skipped, np.ones(_SKIPS_IN_A_ROW)).max() == _SKIPS_IN_A_ROW
+    if in_a_row or (whole and skipped.all()):
+        raise FloatingPointError(
+            f"{_skips(epoch, skipped)} That persists, so training stops. Usual causes are a "
+            "learning rate that is too high, and a hyperparameter or a miner's `max_positives` "
+            "out of range."
         )
-        if skipped.all() or np.convolve(skipped, np.ones(_SKIPS_IN_A_ROW)).max() == _SKIPS_IN_A_ROW:
-            raise FloatingPointError(
-                f"{report} That persists, so training stops. Usual causes are a learning rate that "
-                "is too high, and a hyperparameter or a miner's `max_positives` out of range."
-            )
-        warnings.warn(report, stacklevel=2)
+
+
+def _summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
+    """The means over the batches that were not skipped."""
+    columns = {name: np.asarray(values) for name, values in log.items()}
+    skipped = columns.pop("skipped", np.zeros(columns["loss"].shape, bool))
+    if skipped.any():
+        _stop_if_persistent(epoch, skipped, whole=True)
+        warnings.warn(_skips(epoch, skipped), stacklevel=2)
     means = {name: float(x[~skipped].astype(np.float64).mean()) for name, x in columns.items()}
     return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
 

@@ -3,47 +3,48 @@
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import PyTree
 
-from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Size, typechecked
+from calibrax_fn._contract.placement import split_along
+from calibrax_fn._contract.types import Key
 from calibrax_fn.losses.freezing import map_frozen, unfreeze
-from calibrax_fn.training.examples import example_count, take
+from calibrax_fn.training.equinox_models import apply_equinox, apply_keyed, with_keys
+from calibrax_fn.training.examples import example_count
+from calibrax_fn.training.micro_batches import in_micro_batches
+from calibrax_fn.training.mixed_precision import cast_floats
 from calibrax_fn.training.state import TrainState, unpacked
 
 
 def forward(
-    state: TrainState, model: PyTree, inputs: PyTree, key: Key, *, inference: bool
+    state: TrainState,
+    model: PyTree,
+    inputs: PyTree,
+    key: Key,
+    *,
+    inference: bool,
+    compute_dtype: Any = None,
+    micro_batch_size: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Run `model` on a batch. Its frozen parts are in inference mode, so they keep their state."""
     model = map_frozen(eqx.nn.inference_mode, unpacked(model))
-    model_state = unfreeze(unpacked(state.model_state))
-    return state.apply(model, model_state, inputs, key, inference=inference)
+    model_state, inputs = unpacked(state.model_state), split_along(inputs, 0)
+    in_parts = micro_batch_size is not None and example_count(inputs) > micro_batch_size
+    # Keys drawn for the whole batch give dropout the masks that it would have had uncut.
+    keyed = in_parts and state.apply is apply_equinox
 
+    def run(model_state: PyTree, batch: PyTree, key: Key) -> tuple[PyTree, PyTree]:
+        net, batch = (
+            cast_floats((model, batch), compute_dtype)
+            if compute_dtype is not None
+            else (model, batch)
+        )
+        if keyed:
+            emb, model_state = apply_keyed(net, model_state, batch, inference, None)
+        else:
+            emb, model_state = state.apply(net, model_state, batch, key, inference=inference)
+        return cast_floats(emb, "float32") if compute_dtype is not None else emb, model_state
 
-@jax.jit
-def embed_batch(state: TrainState, inputs: PyTree) -> PyTree:
-    """The embeddings of one batch, in inference mode."""
-    return forward(state, state.model, inputs, state.key, inference=True)[0]
-
-
-@typechecked
-def embed(state: TrainState, inputs: Any, *, batch_size: Size = 256) -> Any:
-    """The embeddings of `inputs` as the model returns them: in inference mode, a batch at a time.
-
-    >>> key = jax.random.key(0)
-    >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
-    >>> cfn.embed(state, jnp.ones((1000, 3))).shape
-    (1000, 2)
-    """
-    count = example_count(inputs)
-    size = min(options.size("batch_size", batch_size), count)
-    if count == size:
-        return embed_batch(state, inputs)
-    # The last batch repeats the last example, so that all share one compiled program.
-    rows = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    parts = [embed_batch(state, take(inputs, batch)) for batch in rows]
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:count], *parts)
+    if micro_batch_size is None or not in_parts:
+        return run(unfreeze(model_state), inputs, key)
+    batch = with_keys(inputs, key) if keyed else inputs
+    return in_micro_batches(run, model_state, batch, key, micro_batch_size), model_state

@@ -1,4 +1,4 @@
-"""The folder in which `fit` keeps its checkpoints, one subfolder per epoch."""
+"""The folder in which `fit` keeps its checkpoints, one subfolder each."""
 
 import os
 import re
@@ -7,11 +7,12 @@ from pathlib import Path
 
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.training import storage
-from calibrax_fn.training.checkpoints import History, read_state, write_state
+from calibrax_fn.training.checkpoints import History, Progress, read_state, write_state
+from calibrax_fn.training.hosts import is_leader
 from calibrax_fn.training.state import TrainState
 from calibrax_fn.training.storage import CheckpointError, DamagedCheckpointError
 
-_EPOCH = re.compile(r"epoch-(\d{6,})")
+_EPOCH = re.compile(r"epoch-(\d{6,})(?:-batch-(\d{9,}))?")
 
 
 @typechecked
@@ -25,15 +26,15 @@ def latest_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     if not saved:
         raise FileNotFoundError(f"{checkpoint_dir} holds no checkpoints from `fit`.")
     damage = []
-    for epoch in sorted(saved, reverse=True):
+    for _, path in sorted(saved.items(), reverse=True):
         try:
-            storage.verify(saved[epoch])
+            storage.verify(path)
         except DamagedCheckpointError as error:
             damage.append(str(error))
         else:
             if damage:
-                warnings.warn(f"{' '.join(damage)} Using epoch {epoch}.", stacklevel=2)
-            return saved[epoch]
+                warnings.warn(f"{' '.join(damage)} Using {path.name}.", stacklevel=2)
+            return path
     raise DamagedCheckpointError(f"No checkpoint in {checkpoint_dir} is whole. {' '.join(damage)}")
 
 
@@ -47,7 +48,7 @@ def best_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     best = best_epoch(storage.read_record(latest_checkpoint(checkpoint_dir))["history"])
     if best is None:
         raise ValueError(f"No epoch in {checkpoint_dir} is marked best: pass `monitor` to `fit`.")
-    return _path(Path(checkpoint_dir), best)
+    return _path(Path(checkpoint_dir), best, 0)
 
 
 def best_epoch(history: History) -> int | None:
@@ -55,7 +56,7 @@ def best_epoch(history: History) -> int | None:
     return next((entry["epoch"] for entry in reversed(history) if entry.get("best")), None)
 
 
-def resume(folder: Path, state: TrainState) -> tuple[TrainState, History]:
+def resume(folder: Path, state: TrainState) -> tuple[TrainState, Progress]:
     """Where to carry on from: the newest whole checkpoint, unless `state` is ahead of it."""
     folder.mkdir(parents=True, exist_ok=True)
     if not _checkpoints(folder):
@@ -65,26 +66,33 @@ def resume(folder: Path, state: TrainState) -> tuple[TrainState, History]:
                 f"{folder} holds other files, such as {others[0]!r}, and no checkpoints from "
                 "`fit`: give the run a folder of its own."
             )
-        return state, []
-    saved, history = read_state(latest_checkpoint(folder), state)
-    return (saved if saved.epoch >= state.epoch else state), history
+        return state, Progress([], {})
+    saved, progress = read_state(latest_checkpoint(folder), state)
+    if _moment(saved) >= _moment(state):
+        return saved, progress
+    return state, Progress(progress.history, {})
 
 
-def save(folder: Path, state: TrainState, history: History, keep_last: int | None) -> None:
-    """Write this epoch's checkpoint, and only then drop those that are neither recent nor best."""
-    now = int(state.epoch)
-    write_state(_path(folder, now), state, history)
-    saved = _checkpoints(folder)
-    past = sorted(epoch for epoch in saved if epoch <= now)
-    for epoch in past[:-keep_last] if keep_last else []:
-        if epoch != best_epoch(history):
-            storage.remove(saved[epoch])
+def save(folder: Path, state: TrainState, progress: Progress, keep_last: int | None) -> None:
+    """Write a checkpoint, and only then drop those that are neither recent nor best."""
+    now = _moment(state)
+    write_state(_path(folder, *now), state, progress)
+    if keep_last is None or not is_leader():
+        return
+    past = sorted(item for item in _checkpoints(folder).items() if item[0] <= now)
+    for moment, path in past[:-keep_last]:
+        if moment != (best_epoch(progress.history), 0):
+            storage.remove(path)
 
 
-def _path(folder: Path, epoch: int) -> Path:
-    return folder / f"epoch-{epoch:06d}"
+def _moment(state: TrainState) -> tuple[int, int]:
+    return int(state.epoch), int(state.position)
 
 
-def _checkpoints(folder: Path) -> dict[int, Path]:
+def _path(folder: Path, epoch: int, position: int) -> Path:
+    return folder / (f"epoch-{epoch:06d}" + (f"-batch-{position:09d}" if position else ""))
+
+
+def _checkpoints(folder: Path) -> dict[tuple[int, int], Path]:
     matches = ((_EPOCH.fullmatch(entry.name), entry) for entry in folder.glob("epoch-*"))
-    return {int(match[1]): entry for match, entry in matches if match and entry.is_dir()}
+    return {(int(m[1]), int(m[2] or 0)): entry for m, entry in matches if m and entry.is_dir()}

@@ -29,6 +29,8 @@ class TrainState(eqx.Module):
         key: The source of all randomness to come.
         epoch: Epochs finished.
         step: Optimiser updates made.
+        position: Batches done of the epoch under way: 0, except in a checkpoint from part-way.
+        order_key: The key that this epoch's batches were drawn with.
     """
 
     model: Any
@@ -38,6 +40,8 @@ class TrainState(eqx.Module):
     key: Key
     epoch: Integer[Array, ""]
     step: Integer[Array, ""]
+    position: Integer[Array, ""]
+    order_key: Key
     apply: Callable[..., Any] = eqx.field(static=True)
 
 
@@ -76,10 +80,17 @@ def init_train_state(
     opt_state = packed(
         jax.tree.map(jnp.asarray, optimizer.init(split_params(model, loss_params)[0]))
     )
-    epoch, step = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-    key = jnp.asarray(key)
     return TrainState(
-        model, model_state, loss_params, opt_state, key, epoch, step, apply or apply_equinox
+        model=model,
+        model_state=model_state,
+        loss_params=loss_params,
+        opt_state=opt_state,
+        key=jnp.asarray(key),
+        epoch=jnp.zeros((), jnp.int32),
+        step=jnp.zeros((), jnp.int32),
+        position=jnp.zeros((), jnp.int32),
+        order_key=jax.random.fold_in(key, 0),
+        apply=apply or apply_equinox,
     )
 
 

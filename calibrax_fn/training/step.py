@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,18 +12,45 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, PyTree
 
-from calibrax_fn._contract.options import is_traced
-from calibrax_fn._contract.types import Where, typechecked
+from calibrax_fn._contract.options import is_traced, size
+from calibrax_fn._contract.placement import split_along
+from calibrax_fn._contract.types import Size, Where, typechecked
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
 from calibrax_fn.losses.freezing import frozen_leaves, trainable_mask
 from calibrax_fn.losses.traits import traits_of
 from calibrax_fn.training.data_checks import check_labels
 from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.forward import forward
+from calibrax_fn.training.layout import Layout, check_tables, make_layout, placed, within
+from calibrax_fn.training.mixed_precision import check_compute_dtype
 from calibrax_fn.training.state import TrainState, packed, split_params
 
 Log: TypeAlias = dict[str, Array]
 Augment: TypeAlias = Callable[[Any, Any], Any]
+
+
+class Recipe(NamedTuple):
+    """All that is fixed about a step."""
+
+    loss: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    augment: Augment | None
+    micro_batch_size: int | None
+    compute_dtype: Any
+    layout: Layout
+
+
+def make_recipe(
+    loss: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    augment: Augment | None,
+    micro_batch_size: Size | None,
+    compute_dtype: Any,
+    layout: Layout,
+) -> Recipe:
+    """The recipe, with its options checked."""
+    most, dtype = size("micro_batch_size", micro_batch_size), check_compute_dtype(compute_dtype)
+    return Recipe(loss, optimizer, augment, most, dtype, layout)
 
 
 @typechecked
@@ -32,11 +59,16 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     *,
     augment: Augment | None = None,
+    micro_batch_size: Size | None = None,
+    compute_dtype: Any = None,
+    mesh: jax.sharding.Mesh | None = None,
+    shard_classes: bool = False,
 ) -> Callable[..., tuple[TrainState, Log]]:
     """Build `step(state, inputs, labels, *, where=None) -> (state, log)`, already compiled.
 
     `log` has `"loss"`, `"skipped"` and the loss's own metrics as `"loss/<name>"`. A batch whose
-    loss or gradient is not finite is skipped: only the key advances.
+    loss or gradient is not finite is skipped: only the key advances. The options are those of
+    `make_train_epoch`.
 
     >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optimizer, key=key)
@@ -45,14 +77,18 @@ def make_train_step(
     >>> int(state.step), bool(log["skipped"])
     (1, False)
     """
+    layout = make_layout(mesh, shard_classes)
+    recipe = make_recipe(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
 
     @functools.partial(jax.jit, static_argnums=4)
     def compiled(
         state: TrainState, inputs: PyTree, labels: PyTree, where: Where, fixed: Any
     ) -> tuple[TrainState, Log]:
         mask = where if fixed is None else np.array(fixed)
-        state, gradient, log = batch_gradient(loss, augment, state, inputs, labels, mask)
-        return apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"]), log
+        with within(layout):
+            state, gradient, log = batch_gradient(recipe, state, inputs, labels, mask)
+            state = apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"])
+            return placed(layout, (state, log))
 
     @typechecked
     def step(
@@ -60,6 +96,8 @@ def make_train_step(
     ) -> tuple[TrainState, Log]:
         example_count(inputs, labels)
         check_labels(loss, state, inputs, labels, where)
+        check_tables(layout, state.loss_params)
+        state = placed(layout, state)
         if where is None or is_traced(where) or traits_of(loss).masks:
             return compiled(state, inputs, labels, where, None)
         # The kept rows are cut out for such a loss, so the mask fixes a shape.
@@ -69,8 +107,7 @@ def make_train_step(
 
 
 def batch_gradient(
-    loss: Callable[..., Any],
-    augment: Augment | None,
+    recipe: Recipe,
     state: TrainState,
     inputs: PyTree,
     labels: PyTree,
@@ -79,13 +116,22 @@ def batch_gradient(
 ) -> tuple[TrainState, PyTree, Log]:
     """The state with its key and its untrained parts moved on, the gradient, and the log."""
     key, augment_key, model_key, loss_key = jax.random.split(state.key, 4)
-    inputs = inputs if augment is None else augment(inputs, augment_key)
+    inputs = split_along(inputs, 0)
+    inputs = inputs if recipe.augment is None else recipe.augment(inputs, augment_key)
     trained, held = split_params(state.model, state.loss_params)
 
     def objective(trained: PyTree) -> tuple[Array, PyTree]:
         params = eqx.combine(trained, held)
-        emb, model_state = forward(state, params["model"], inputs, model_key, inference=False)
-        value, aux = call_loss(loss, params["loss"], emb, labels, loss_key, where)
+        emb, model_state = forward(
+            state,
+            params["model"],
+            inputs,
+            model_key,
+            inference=False,
+            compute_dtype=recipe.compute_dtype,
+            micro_batch_size=recipe.micro_batch_size,
+        )
+        value, aux = call_loss(recipe.loss, params["loss"], emb, labels, loss_key, where)
         if value.ndim:
             raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
         new_params = packed(aux.pop(NEW_PARAMS, state.loss_params))

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from calibrax_fn.training.hosts import agreed, is_leader, wait_for_all
+
 FORMAT_VERSION = 1
 MANIFEST = "calibrax_fn.json"
 _OURS = re.compile(r"arrays-[0-9a-f]{32}(\.orbax-checkpoint-tmp.*)?|calibrax_fn\.json(\.partial)?")
@@ -30,34 +32,48 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are missing, cut short or changed."""
 
 
-def write(path: Path, arrays: dict[str, np.ndarray], record: dict[str, Any]) -> None:
-    """Store `arrays` and a JSON `record`. Whatever goes wrong, the old checkpoint stays whole."""
+def write(path: Path, arrays: dict[str, Any], record: dict[str, Any]) -> None:
+    """Store `arrays` and a JSON `record`. Whatever goes wrong, the old checkpoint stays whole.
+
+    With several processes, all call this. Each writes its shards, and the first commits.
+    """
     if path.exists() and not _is_ours(path):
         raise CheckpointError(f"{path} exists and is not a checkpoint, so it is left alone.")
     # A first save is built out of sight, so that `path` never exists half-written.
     folder = path if path.exists() else path.with_name(f".{path.name}.partial")
     folder.mkdir(parents=True, exist_ok=True)
-    name = f"arrays-{uuid.uuid4().hex}"
+    name = f"arrays-{agreed(uuid.uuid4().bytes).hex()}"
+    staged = folder / f"{MANIFEST}.partial"
     try:
-        _checkpointer().save(folder / name, arrays)
-        files = sorted(file for file in (folder / name).rglob("*") if file.is_file())
-        digests = {file.relative_to(folder).as_posix(): _file_digest(file) for file in files}
-        content = record | {"format_version": FORMAT_VERSION, "arrays": name, "files": digests}
-        staged = folder / f"{MANIFEST}.partial"
-        staged.write_text(json.dumps(content | {"digest": _digest(content)}, indent=1))
-        _sync(staged, *(folder / name).rglob("*"), folder / name)
+        _orbax().PyTreeCheckpointer().save(folder / name, arrays)
+        if is_leader():
+            _stage_manifest(staged, name, record)
     except BaseException:
-        if folder == path:
-            _sweep(folder, lambda entry: entry.startswith(name) or entry.endswith(".partial"))
-        else:
+        if is_leader() and folder == path:
+            _sweep(folder, lambda entry: entry.startswith(name) or entry == staged.name)
+        elif is_leader():
             remove(folder)
         raise
-    staged.replace(folder / MANIFEST)
-    _sync(folder)
-    _sweep(folder, lambda entry: entry not in (name, MANIFEST))
-    if folder != path:
-        folder.rename(path)
-        _sync(path.parent)
+    if is_leader():
+        staged.replace(folder / MANIFEST)
+        _sync(folder)
+        _sweep(folder, lambda entry: entry not in (name, MANIFEST))
+        if folder != path:
+            folder.rename(path)
+            _sync(path.parent)
+    wait_for_all()
+
+
+def _stage_manifest(staged: Path, name: str, record: dict[str, Any]) -> None:
+    folder = staged.parent
+    # Orbax notes the absolute path in this marker, and checkpoints get shared.
+    for marker in (folder / name).glob("commit_success.txt"):
+        marker.write_text("committed\n")
+    entries = sorted((folder / name).rglob("*"))
+    digests = {f.relative_to(folder).as_posix(): _file_digest(f) for f in entries if f.is_file()}
+    content = record | {"format_version": FORMAT_VERSION, "arrays": name, "files": digests}
+    staged.write_text(json.dumps(content | {"digest": _digest(content)}, indent=1))
+    _sync(staged, *entries, folder / name)
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -95,9 +111,17 @@ def verify(path: Path) -> dict[str, Any]:
     return record
 
 
-def read_arrays(path: Path, record: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The arrays of a checkpoint that `verify` has passed."""
-    return _checkpointer().restore(path / record["arrays"])
+def read_arrays(path: Path, record: dict[str, Any], shardings: dict[str, Any]) -> dict[str, Any]:
+    """Some arrays of a checkpoint that `verify` has passed: so sharded or, for `None`, as NumPy."""
+    ocp = _orbax()
+    if not shardings:
+        return {}
+    how = {
+        name: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(np.ndarray)
+        for name, sharding in shardings.items()
+    }
+    wanted = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), how, partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(path / record["arrays"], args=wanted)
 
 
 def remove(path: Path) -> None:
@@ -120,10 +144,10 @@ def _sweep(folder: Path, unwanted: Callable[[str], bool]) -> None:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def _checkpointer() -> Any:
+def _orbax() -> Any:
     import orbax.checkpoint as ocp  # Slow to import, and many programs never save.
 
-    return ocp.PyTreeCheckpointer()
+    return ocp
 
 
 def _digest(content: dict[str, Any]) -> str:

@@ -7,9 +7,10 @@ from calibrax_fn._contract.types import typechecked
 from calibrax_fn.evaluation.identities import Names, as_names
 from calibrax_fn.evaluation.retrieval import is_retrieval_metric, retrieval_metrics
 from calibrax_fn.evaluation.verification import global_metrics, is_global_metric
+from calibrax_fn.training.embedding import embed
 from calibrax_fn.training.examples import example_count
-from calibrax_fn.training.forward import embed
 from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.streams import streamed_if_needed
 
 
 @typechecked
@@ -44,7 +45,7 @@ def validation_callback(
             f"`include` has {sorted(unknown)}, which neither `retrieval_metrics` nor "
             "`global_metrics` knows."
         )
-    as_names("labels", labels, example_count(inputs))
+    as_names("labels", labels, example_count(streamed_if_needed(inputs)))
 
     def callback(state: TrainState, metrics: dict[str, Any]) -> dict[str, Any]:
         gallery = None if gallery_inputs is None else embed(state, gallery_inputs)

@@ -2,7 +2,7 @@
 
     python examples/benchmarks/evaluation.py
 
-The peer's uncapped mAP takes minutes and most of 20 GB.
+The peer's uncapped mAP takes about 20 GB.
 """
 
 from functools import partial
@@ -41,15 +41,15 @@ def main():
 
     print_machine("faiss-cpu", "torch", "pytorch-metric-learning")
     print_header("20,000 × 128", "ours, s", "fastest peer", "peer's, s", "times faster")
+    uncapped = {"PML with faiss": pml(("mean_average_precision",), FaissKNN(), None)}
+    compare("map", ours("map"), uncapped, rounds=1)
+    keep_freed_memory()  # Only now: the run above would not fit in memory with it.
     compare("top_k", partial(cfn.top_k, emb, emb), {"faiss": partial(flat_index, emb)})
     theirs = "precision_at_1", "r_precision", "mean_average_precision_at_r"
     searches = {"faiss": FaissKNN(), "torch": CustomKNN(CosineSimilarity(), batch_size=256)}
     peers = {f"PML with {k}": pml(theirs, knn, "max_bin_count") for k, knn in searches.items()}
     compare(", ".join(SHALLOW), ours(*SHALLOW), peers)
-    uncapped = {"PML with faiss": pml(("mean_average_precision",), FaissKNN(), None)}
-    compare("map", ours("map"), uncapped, rounds=1)
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
     main()

@@ -66,3 +66,17 @@ def test_too_few_classes():
         draw(labels, 2, 5)
     traced = jax.jit(lambda y: sampler(jax.random.key(0), y, size=12, batch_size=6))(labels)
     assert not traced.feasible
+
+
+def test_distractors_are_classes_of_one_and_take_turns():
+    labels = np.random.default_rng(0).permutation(np.r_[np.arange(48) % 6, 100:112])
+    sampler = cfn.class_balanced(4, distractors=2)
+    batches = jax.device_get(sampler(jax.random.key(0), labels, size=60, batch_size=10))
+    assert batches.mask.all()
+    assert sorted(batches.indices.ravel()) == list(range(60))
+    for row in labels[batches.indices]:
+        assert sorted(np.unique(row, return_counts=True)[1]) == [1, 1, 4, 4]
+    with pytest.raises(ValueError, match="only 0 examples"):
+        sampler(jax.random.key(0), labels % 6, size=60, batch_size=10)
+    with pytest.raises(ValueError, match="less the 2 distractors"):
+        sampler(jax.random.key(0), labels, size=60, batch_size=12)

@@ -68,6 +68,7 @@ def test_damage_to_any_file_is_reported(tmp_path, damage):
     cfn.save_checkpoint(good, state)
     files = [file.relative_to(good) for file in good.rglob("*") if file.is_file()]
     assert len(files) > 2
+    assert not any(str(tmp_path).encode() in (good / name).read_bytes() for name in files)
     for index, name in enumerate(files):
         file = shutil.copytree(good, tmp_path / str(index)) / name
         content = bytearray(file.read_bytes())

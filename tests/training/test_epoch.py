@@ -95,7 +95,7 @@ def test_too_few_traced_classes_skip_every_batch():
 
 def test_vmap_trains_many_seeds():
     train_epoch = cfn.make_train_epoch(cfn.triplet_loss, SGD, 8, 2, cfn.class_balanced(2))
-    keys = jax.random.split(KEY, 3)
+    keys = jax.random.split(jax.random.key(0), 3)
     states = jax.vmap(lambda key: linear_state(SGD, key=key))(keys)
     together, _ = jax.vmap(train_epoch, (0, None, None))(states, INPUTS, LABELS)
     alone, _ = train_epoch(linear_state(SGD, key=keys[2]), INPUTS, LABELS)

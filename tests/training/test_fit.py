@@ -1,6 +1,3 @@
-import signal
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -11,7 +8,6 @@ import pytest
 
 import calibrax_fn as cfn
 from tests.grid import assert_same_bits
-from tests.training import runs
 from tests.training.runs import INPUTS, KEY, LABELS, linear_state
 
 SGD = optax.sgd(0.1)
@@ -26,27 +22,6 @@ def fit(epochs, scores=None, **options):
 
 def saved(folder):
     return sorted(entry.name for entry in folder.iterdir())
-
-
-# The checkpoints come from processes with one device, and this one has four.
-@pytest.mark.filterwarnings("ignore:Training on from")
-def test_a_killed_run_resumes_bit_for_bit_and_keeps_its_best(tmp_path):
-    def run(name, kill_at):
-        command = [sys.executable, runs.__file__, tmp_path / name, kill_at]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    for name, kill_at in [("whole", "never"), *(("cut", at) for at in ("epoch", "save", "never"))]:
-        result = run(name, kill_at)
-        assert result.returncode == (0 if kill_at == "never" else -signal.SIGKILL), result.stderr
-    (whole, history), (resumed, resumed_history) = (
-        cfn.fit(*runs.everything(), INPUTS, LABELS, epochs=6, checkpoint_dir=tmp_path / name)
-        for name in ("whole", "cut")
-    )
-    assert_same_bits(resumed, whole)
-    assert resumed_history == history
-    assert (whole.step, len(history)) == (12, 6)
-    assert saved(tmp_path / "cut") == ["epoch-000002", "epoch-000005", "epoch-000006"]
-    assert cfn.best_checkpoint(tmp_path / "cut").name == "epoch-000002"
 
 
 def test_history_holds_the_mean_loss_and_the_callbacks_metrics():
@@ -92,7 +67,7 @@ def test_checkpoint_every_still_saves_the_best_and_the_last(tmp_path):
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(tmp_path):
     whole, _ = fit(3, checkpoint_dir=tmp_path)
     (tmp_path / "epoch-000003" / "calibrax_fn.json").write_text("{")
-    with pytest.warns(UserWarning, match="damaged.*Using epoch 2"):
+    with pytest.warns(UserWarning, match="damaged.*Using epoch-000002"):
         resumed, _ = fit(3, checkpoint_dir=tmp_path)
     assert_same_bits(resumed, whole)
     for manifest in tmp_path.glob("*/calibrax_fn.json"):

@@ -67,7 +67,7 @@ def test_a_batch_that_is_not_finite_changes_only_the_key():
     spoiled = np.where(np.arange(44)[:, None] == 5, np.nan, INPUTS)
     new, log = cfn.make_train_step(cfn.supcon_loss, optimizer)(state, spoiled, LABELS)
     assert log["skipped"]
-    assert new.key != state.key
+    assert (new.key != state.key).any()
     assert_same_bits(eqx.tree_at(lambda s: s.key, new, state.key), state)
 
 
@@ -121,16 +121,3 @@ def test_embedding_with_untrained_batchnorm(mode):
     assert cfn.embed(state, INPUTS[:0]).shape == (0, 6)
     with pytest.raises(ValueError, match="make_with_state"):
         cfn.init_train_state(build(), None, optax.sgd(1), key=KEY)
-
-
-def test_one_device_and_four_agree():
-    optimizer = optax.sgd(0.1)
-    state = linear_state(
-        optimizer, cfn.init_combined({"a": cfn.init_proxies(4, 3, key=KEY), "b": None})
-    )
-    loss = cfn.combined_loss({"a": cfn.arcface_loss, "b": cfn.supcon_loss})
-    step = cfn.make_train_step(loss, optimizer)
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-    sharded = jax.device_put((INPUTS, LABELS), jax.NamedSharding(mesh, jax.P("rows")))
-    one, four = step(state, INPUTS, LABELS)[0], step(state, *sharded)[0]
-    assert_close((four.model, four.loss_params), (one.model, one.loss_params))

@@ -1,4 +1,4 @@
-"""A loss in, a loss out."""
+"""A weighted sum of losses."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,13 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Embeddings, Key, Labels, Scalar, Where, typechecked
+from calibrax_fn._contract.types import Key, Scalar, Where, typechecked
 from calibrax_fn.geometry.vectors import working_dtype
-from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
+from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, split_key
 from calibrax_fn.losses.freezing import Frozen, trained_if, without_marks
-from calibrax_fn.losses.traits import Traits, bound_keywords, declares, traits_of, with_traits
-from calibrax_fn.miners.mined import MinedIndices
-from calibrax_fn.miners.triplets import mine_batch_hard
+from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of, with_traits
 
 
 class Combined(eqx.Module):
@@ -52,7 +50,8 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
     """The loss `Σ weight·loss`, whose parameters come from `init_combined`.
 
     Each part gets its own key. With `has_aux=True` the result comes with each part's unweighted
-    value under its name, and the part's own metrics under `name/metric`.
+    value under its name, and the part's own metrics under `name/metric`. Any further
+    keyword, such as `ref_emb`, goes to every part.
 
     >>> loss = cfn.combined_loss({"pull": cfn.contrastive_loss, "rank": cfn.triplet_margin_loss})
     >>> params = cfn.init_combined({"pull": None, "rank": None}, {"pull": 0.5, "rank": 1.0})
@@ -71,21 +70,19 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
         *,
         where: Where = None,
         reduction: str = "mean",
-        mined: MinedIndices | None = None,
         has_aux: bool = False,
+        **shared: Any,
     ) -> Any:
         plain = without_marks(params)
         _check_same_names("`params`", plain.parts, losses)
         given = {} if reduction == "mean" else {"reduction": reduction}
-        given |= {} if mined is None else {"mined": mined}
         weights = jax.lax.stop_gradient(plain.weights)
         values, aux, renewed = {}, {}, {}
-        for (name, loss), part_key in zip(losses.items(), _split(key, len(losses)), strict=True):
-            for keyword in given:
-                if not declares(loss, keyword):
-                    raise ValueError(f"The loss {name!r} does not take `{keyword}`.")
+        for (name, loss), part_key in zip(losses.items(), split_key(key, len(losses)), strict=True):
+            if given and not (declares(loss, "reduction") or passes_options_on(loss)):
+                raise ValueError(f"The loss {name!r} does not take `reduction`.")
             values[name], said = call_loss(
-                loss, plain.parts[name], emb, labels, part_key, where, **given
+                loss, plain.parts[name], emb, labels, part_key, where, **given, **shared
             )
             renewed |= {name: said.pop(NEW_PARAMS)} if NEW_PARAMS in said else {}
             aux |= {name: values[name].sum()} | {f"{name}/{k}": v for k, v in said.items()}
@@ -101,72 +98,12 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
     traits = Traits(
         masks=all(part.masks for part in parts),
         minable=all(part.minable for part in parts),
+        references=all(part.references for part in parts),
         distances=frozenset().union(*(part.distances for part in parts)),
         pairwise=any(part.pairwise for part in parts),
         max_positives=min(limits, default=None),
     )
     return with_traits(combined, traits)
-
-
-@typechecked
-def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[..., Any]:
-    """A loss that sees only what `miner` selects.
-
-    The miner uses the loss's distance unless it was given one, and replaces the loss's `mining`.
-    Pair losses read a triplet as the pairs `(a, p)` and `(a, n)`; losses over classes keep the rows
-    that any triplet names. Your own loss fits if it declares the keyword `mined`.
-
-    >>> loss = cfn.mined_loss(cfn.triplet_margin_loss, cfn.mine_batch_hard)
-    >>> emb, labels = jnp.array([[0.0], [2.0], [3.0], [9.0]]), jnp.array([0, 0, 1, 2])
-    >>> float(loss(None, emb, labels, margin=0.5))
-    0.75
-    """
-    traits, given = traits_of(loss), bound_keywords(miner)
-    if not traits.minable:
-        raise ValueError(
-            "This loss cannot be told what a miner selects: it, or a part of it, has no keyword "
-            "`mined`. A loss that is already mined, or on a similarity matrix, has none."
-        )
-    follows = declares(miner, "distance") and "distance" not in given
-    if follows and len(traits.distances) > 1:
-        raise ValueError(
-            f"The parts of this loss use different distances, {sorted(traits.distances)}. Give the "
-            "miner one with `functools.partial(miner, distance=...)`, or mine each part alone."
-        )
-
-    @typechecked
-    def mined(
-        params: Any,
-        emb: Embeddings,
-        labels: Labels,
-        key: Key | None = None,
-        *,
-        where: Where = None,
-        has_aux: bool = False,
-        **hyperparameters: Any,
-    ) -> Any:
-        miner_key, loss_key = _split(key, 2)
-        distance = hyperparameters.get("distance", min(traits.distances, default=None))
-        keywords: dict[str, Any] = {"distance": distance} if follows and distance else {}
-        if where is not None:
-            if not declares(miner, "where"):
-                raise ValueError(
-                    "This miner has no keyword `where`, so it cannot skip masked rows."
-                )
-            keywords["where"] = where
-        selection = miner(emb, labels, miner_key, **keywords)
-        value, aux = call_loss(
-            loss, params, emb, labels, loss_key, where, mined=selection, **hyperparameters
-        )
-        return (value, aux) if has_aux else value
-
-    limit = None if getattr(miner, "func", None) is mine_batch_hard else given.get("max_positives")
-    masks = traits.masks and declares(miner, "where")
-    return with_traits(mined, Traits(masks, False, traits.distances, True, limit))
-
-
-def _split(key: Key | None, count: int) -> list[Any]:
-    return [None] * count if key is None else list(jax.random.split(key, count))
 
 
 def _check_names(parts: Mapping[str, Any]) -> None:

@@ -1,0 +1,73 @@
+"""Embedding a data set."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._progress import progress_bar
+from calibrax_fn._threads import in_threads
+from calibrax_fn.training.examples import example_count, fetch
+from calibrax_fn.training.forward import forward
+from calibrax_fn.training.layout import Layout, layout_of, placed, within
+from calibrax_fn.training.mixed_precision import check_compute_dtype
+from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.streams import Stream, streamed_if_needed
+
+
+@typechecked
+def embed(
+    state: TrainState,
+    inputs: Any,
+    *,
+    batch_size: Size = 256,
+    compute_dtype: Any = None,
+    progress: bool = True,
+) -> Any:
+    """The embeddings of `inputs` as the model returns them: in inference mode, a batch at a time.
+
+    `inputs` may be a `stream`. A state that was trained on a mesh embeds on that mesh. A bar shows
+    if it takes long.
+
+    >>> key = jax.random.key(0)
+    >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
+    >>> cfn.embed(state, jnp.ones((1000, 3))).shape
+    (1000, 2)
+    """
+    inputs, layout = streamed_if_needed(inputs), layout_of(state.step)
+    run = functools.partial(_embed_batch, layout, check_compute_dtype(compute_dtype), state)
+    count, streamed = example_count(inputs), isinstance(inputs, Stream)
+    size = min(options.size("batch_size", batch_size), count)
+    if count == 0 and streamed:
+        raise ValueError("`inputs` holds no examples.")
+    if count == 0:
+        return run(inputs)
+    # The last batch repeats the last example, so that all share one compiled program.
+    rows = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
+    parts, workers = [], inputs.num_workers if streamed else 0
+    with progress_bar(len(rows), "batch", progress) as bar:
+        for batch in in_threads(functools.partial(fetch, inputs), rows, workers):
+            # Waiting for the batch before keeps the loader from running far ahead of the device.
+            jax.block_until_ready(parts[-1:])
+            parts.append(jax.tree.map(_on_one_device if layout.mesh else lambda x: x, run(batch)))
+            bar.update()
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:count], *parts)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _embed_batch(layout: Layout, compute_dtype: Any, state: TrainState, inputs: PyTree) -> PyTree:
+    with within(layout):
+        emb, _ = forward(
+            state, state.model, inputs, state.key, inference=True, compute_dtype=compute_dtype
+        )
+        return placed(layout, emb)
+
+
+def _on_one_device(replicated: jax.Array) -> jax.Array:
+    """This process's own copy, so that what follows needs no other process."""
+    return jnp.asarray(np.asarray(replicated))
