@@ -5,6 +5,7 @@ import math
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from calibrax_fn._contract import options
@@ -111,7 +112,7 @@ def enrol(gallery: Gallery, emb: Items, labels: Names) -> Gallery:
     held = gallery.embeddings
     return dataclasses.replace(
         gallery,
-        embeddings=jnp.concatenate([held, jnp.asarray(emb, held.dtype)]),
+        embeddings=jnp.concatenate([held, np.asarray(emb, held.dtype)]),
         labels=jnp.concatenate([gallery.labels, codes_in(class_names, names, "labels")]),
         class_names=class_names,
     )

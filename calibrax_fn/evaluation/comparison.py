@@ -55,8 +55,8 @@ def compare(
         groups = [np.full(size, side, np.int32) for side, size in enumerate(sizes)]
 
     orders = [np.lexsort(side) for side in zip(groups, labels, strict=True)]
-    ordered = None if gallery is None else gallery[orders[1]]
-    points = as_points(query[orders[0]], ordered, distance)
+    ordered = None if gallery is None else np.asarray(gallery)[orders[1]]
+    points = as_points(np.asarray(query)[orders[0]], ordered, distance)
     queries, items = (
         Side(points[i], labels[i][order], groups[i][order]) for i, order in enumerate(orders)
     )

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Key, Where
 from calibrax_fn.losses.freezing import without_marks
-from calibrax_fn.losses.traits import declares, traits_of
+from calibrax_fn.losses.traits import declares, traits_of, unjitted
 
 # The entry of a loss's `aux` that holds its parameters with new values for the untrained leaves.
 NEW_PARAMS = "params"
@@ -27,7 +27,7 @@ def call_loss(
     **keywords: Any,
 ) -> tuple[Array, dict[str, Any]]:
     """`(value, aux)` of a loss. One that takes no `where` is shown the kept rows alone."""
-    kept = None
+    loss, kept = unjitted(loss), None
     if where is not None and traits_of(loss).masks:
         keywords["where"] = where
     elif is_traced(where):

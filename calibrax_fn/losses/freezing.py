@@ -59,6 +59,11 @@ def map_frozen(function: Callable[[Any], Any], pytree: PyTree) -> PyTree:
     return jax.tree.map(replace, pytree, is_leaf=_is_frozen)
 
 
+def frozen_parts(pytree: PyTree) -> list[Any]:
+    """The content of each frozen subtree."""
+    return [node.value for node in jax.tree.leaves(pytree, is_leaf=_is_frozen) if _is_frozen(node)]
+
+
 def without_marks(params: PyTree) -> PyTree:
     """What a loss should see: the plain values, with no gradient into the frozen ones."""
 

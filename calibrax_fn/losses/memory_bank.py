@@ -125,3 +125,12 @@ def _remember(
         next_slot=(bank.next_slot + count) % size,
         batches=bank.batches + 1,
     )
+
+
+def banks_in(params: Any) -> list[MemoryBank]:
+    """Every bank in a loss's parameters."""
+
+    def is_bank(node: Any) -> bool:
+        return isinstance(node, MemoryBank)
+
+    return list(filter(is_bank, jax.tree.leaves(params, is_leaf=is_bank)))

@@ -18,6 +18,7 @@ from calibrax_fn.losses.traits import (
     declares,
     takes_references,
     traits_of,
+    unjitted,
     with_traits,
 )
 from calibrax_fn.miners.triplets import mine_batch_hard
@@ -36,6 +37,7 @@ def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[
     >>> float(loss(None, emb, labels, margin=0.5))
     0.75
     """
+    miner = unjitted(miner)
     traits, given = traits_of(loss), bound_keywords(miner)
     if not traits.minable:
         raise ValueError(

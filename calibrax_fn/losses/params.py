@@ -98,3 +98,21 @@ def init_logit_scale(
 
 def _table_shape(num_classes: Size, embedding_dim: Size) -> tuple[int, int]:
     return options.size("num_classes", num_classes), options.size("embedding_dim", embedding_dim)
+
+
+def _register_for_export(*examples: eqx.Module) -> None:
+    """Let `jax.export` serialise programs that take this class, in each of its static variants."""
+    kind = type(examples[0])
+    variants = [jax.tree.structure(example).node_data()[1] for example in examples]  # pyright: ignore[reportOptionalSubscript]
+    jax.export.register_pytree_node_serialization(
+        kind,
+        serialized_name=f"calibrax_fn.{kind.__name__}",
+        serialize_auxdata=lambda static: bytes([variants.index(static)]),
+        deserialize_auxdata=lambda stored: variants[stored[0]],
+    )
+
+
+_SOME: Any = 0.0
+_register_for_export(Proxies(_SOME))
+_register_for_export(LinearHead(_SOME, _SOME))
+_register_for_export(LogitScale(_SOME, _SOME, True), LogitScale(_SOME, _SOME, False))

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Function
 
 
@@ -17,6 +19,12 @@ class Traits(NamedTuple):
     distances: frozenset[str] = frozenset()  # What it, or each of its parts, measures with.
     pairwise: bool = False  # It needs two rows of one class in a batch to learn.
     max_positives: int | None = None  # How many positives of an anchor its miner has room for.
+
+
+def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function inside `jax.jit`, which would trace the flags and names that it is passed."""
+    jitted = isinstance(function, jax.stages.Wrapped)
+    return unjitted(function.__wrapped__) if jitted else function  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def declares(function: Callable[..., Any], keyword: str) -> bool:
@@ -49,6 +57,7 @@ def with_traits(function: Function, traits: Traits) -> Function:
 
 def traits_of(loss: Callable[..., Any]) -> Traits:
     """The recorded traits of a loss or, for the user's own, what its signature shows."""
+    loss = unjitted(loss)
     if isinstance(loss, functools.partial):
         traits, distance = traits_of(loss.func), loss.keywords.get("distance")
         return traits._replace(distances=frozenset([distance])) if distance else traits

@@ -11,8 +11,8 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Embeddings, Key, Labels, Scalar, Where, typechecked
 from calibrax_fn.losses.calling import call_loss, needs_references, split_key
 from calibrax_fn.losses.freezing import Frozen, without_marks
-from calibrax_fn.losses.memory_bank import MemoryBank
-from calibrax_fn.losses.params import LogitScale, is_table
+from calibrax_fn.losses.memory_bank import banks_in
+from calibrax_fn.losses.params import LogitScale, table_sizes
 from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of, with_traits
 
 
@@ -67,9 +67,6 @@ def two_tower_loss(loss: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_two(compute: Callable[..., Any], inner: Traits) -> Callable[..., Any]:
-    def remembers_labels(node: Any) -> bool:
-        return is_table(node) or isinstance(node, MemoryBank)
-
     @typechecked
     def on_two(
         params: Any,
@@ -86,7 +83,7 @@ def _on_two(compute: Callable[..., Any], inner: Traits) -> Callable[..., Any]:
                 f"`emb` must be two arrays of one shape, but is {[x.shape for x in emb]}."
             )
         if labels is None:
-            if any(map(remembers_labels, jax.tree.leaves(params, is_leaf=remembers_labels))):
+            if banks_in(params) or table_sizes(params):
                 raise ValueError(
                     "A memory bank or a table of classes needs labels that mean the same in every "
                     "batch. Pass each example's index as its label."

@@ -23,7 +23,7 @@ from calibrax_fn.plots.canvas import (
     literal,
     one_axes,
 )
-from calibrax_fn.training.run_folder import best_epoch
+from calibrax_fn.training.history import best_epoch
 
 
 @typechecked

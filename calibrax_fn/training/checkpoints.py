@@ -18,10 +18,9 @@ from calibrax_fn._contract.types import is_typed_key, typechecked
 from calibrax_fn.losses.freezing import unfreeze
 from calibrax_fn.training import hosts, storage
 from calibrax_fn.training.environment import environment
+from calibrax_fn.training.history import History
 from calibrax_fn.training.state import TrainState, init_train_state
 from calibrax_fn.training.storage import CheckpointError
-
-History = list[dict[str, Any]]
 
 
 class Progress(NamedTuple):

@@ -43,6 +43,9 @@ def embed(
     run = functools.partial(_embed_batch, layout, check_compute_dtype(compute_dtype), state)
     count, streamed = example_count(inputs), isinstance(inputs, Stream)
     size = min(options.size("batch_size", batch_size), count)
+    if not streamed:
+        # Batches are cut on the host from arrays that are spread over devices.
+        inputs = jax.tree.map(lambda x: np.asarray(x) if _is_spread(x) else x, inputs)
     if count == 0 and streamed:
         raise ValueError("`inputs` holds no examples.")
     if count == 0:
@@ -66,6 +69,11 @@ def _embed_batch(layout: Layout, compute_dtype: Any, state: TrainState, inputs: 
             state, state.model, inputs, state.key, inference=True, compute_dtype=compute_dtype
         )
         return placed(layout, emb)
+
+
+def _is_spread(leaf: Any) -> bool:
+    concrete = isinstance(leaf, jax.Array) and not options.is_traced(leaf)
+    return concrete and len(leaf.sharding.device_set) > 1
 
 
 def _on_one_device(replicated: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import PyTree
 
 from calibrax_fn._contract import options
@@ -20,6 +19,7 @@ from calibrax_fn.samplers.batches import Batches, Sampler, shuffled
 from calibrax_fn.training.data_checks import check_labels
 from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.layout import (
+    apart,
     check_tables,
     from_local_columns,
     local_columns,
@@ -27,7 +27,7 @@ from calibrax_fn.training.layout import (
     placed,
 )
 from calibrax_fn.training.scanning import Schedule, last_mask, nothing_pending, scan_batches
-from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.state import Optimizer, TrainState
 from calibrax_fn.training.step import Augment, Log, Recipe, make_recipe
 from calibrax_fn.training.streams import Stream, batches_per_chunk, load, stream, streamed_if_needed
 
@@ -54,7 +54,7 @@ class Chunk(NamedTuple):
 @typechecked
 def make_train_epoch(
     loss: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     batch_size: Size = 128,
     accumulation_steps: Size = 1,
     sampler: Sampler | None = None,
@@ -101,7 +101,10 @@ def make_train_epoch(
 
     @typechecked
     def train_epoch(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
-        inputs = streamed_if_needed(inputs)
+        with apart(layout, state):
+            return run(state, streamed_if_needed(inputs), labels)
+
+    def run(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
         part_way = not options.is_traced(state.position) and state.position.any()
         if part_way or isinstance(inputs, Stream):
             logs = []
@@ -138,6 +141,10 @@ def draw_batches(
         raise ValueError(
             f"The sampler must give batches of shape {wanted}, but gave {batches.indices.shape}."
         )
+    if not options.is_traced(batches.indices):
+        indices = np.asarray(batches.indices)
+        if indices.min() < 0 or indices.max() >= size:
+            raise ValueError(f"The sampler gave indices outside the {size} examples.")
     if not traits_of(loss).masks and not options.is_traced(batches.mask):
         masks = np.asarray(batches.mask)
         if not (masks.all(1) | (masks == last_mask(size, epoch.batch_size)).all(1)).all():

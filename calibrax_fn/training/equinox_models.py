@@ -1,5 +1,6 @@
 """The default way to run a model: an Equinox module that takes one example."""
 
+import inspect
 from typing import Any
 
 import equinox as eqx
@@ -28,9 +29,12 @@ def apply_keyed(
     """Map the model over the result of `with_keys`."""
     model = eqx.nn.inference_mode(model) if inference else model
     takes_key = declares(model, "key") or passes_options_on(model)
+    # In training a default stands, since `False` would also switch on the layers that are frozen.
+    flag = inspect.signature(model).parameters.get("inference")
+    mode = {"inference": inference} if flag and (inference or flag.default is flag.empty) else {}
 
     def one(example: PyTree, key: Key, state: Any) -> tuple[PyTree, Any]:
-        keywords = {"key": key} if takes_key else {}
+        keywords = mode | ({"key": key} if takes_key else {})
         if state is None:
             return model(example, **keywords), None
         if declares(model, "state"):

@@ -1,10 +1,6 @@
 """The loop over epochs: progress, callbacks, early stopping and resuming."""
 
-import inspect
-import json
-import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,18 +12,17 @@ from tqdm.auto import tqdm
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._progress import progress_bar
-from calibrax_fn.losses.traits import traits_of
+from calibrax_fn.losses.traits import traits_of, unjitted
 from calibrax_fn.training import run_folder
-from calibrax_fn.training.checkpoints import History, Progress
+from calibrax_fn.training.checkpoints import Progress
 from calibrax_fn.training.data_checks import check_batches, check_finite
 from calibrax_fn.training.epoch import Epoch, draw_batches, in_chunks
 from calibrax_fn.training.examples import example_count, fetch
+from calibrax_fn.training.history import History, plain, stop_if_persistent, summary, verdict
 from calibrax_fn.training.hosts import is_leader
-from calibrax_fn.training.layout import placed
+from calibrax_fn.training.layout import apart, placed
 from calibrax_fn.training.state import TrainState
 from calibrax_fn.training.streams import Stream, streamed_if_needed
-
-_SKIPS_IN_A_ROW = 10
 
 
 @typechecked
@@ -84,10 +79,14 @@ def fit(
     if state.epoch.ndim:
         raise ValueError("`fit` takes one state. For many, call `jax.vmap(train_epoch)` in a loop.")
 
-    inner = inspect.unwrap(train_epoch, stop=lambda function: hasattr(function, "epoch"))
-    plan, inputs = getattr(inner, "epoch", None), streamed_if_needed(inputs)
-    if between is not None and (plan is None or checkpoint_dir is None):
-        raise ValueError("`checkpoint_batches` needs `checkpoint_dir`, and `make_train_epoch`.")
+    plan, inputs = getattr(unjitted(train_epoch), "epoch", None), streamed_if_needed(inputs)
+    # `functools.wraps` copies the attribute, and what such a wrapper does must not be skipped.
+    direct = None if hasattr(getattr(unjitted(train_epoch), "__wrapped__", None), "epoch") else plan
+    if between is not None and (direct is None or checkpoint_dir is None):
+        raise ValueError(
+            "`checkpoint_batches` needs `checkpoint_dir`, and the very function that "
+            "`make_train_epoch` returned."
+        )
     state, inputs, labels = _checked(plan, state, inputs, labels)
     folder = None if checkpoint_dir is None else Path(checkpoint_dir)
     state, (history, so_far) = (
@@ -105,15 +104,18 @@ def fit(
         for epoch in range(first + 1, last + 1):
             if history and history[-1].get("stop"):
                 break
-            if plan is not None and (isinstance(inputs, Stream) or between or state.position):
-                state, log = _in_chunks(plan, state, inputs, labels, so_far, between, save, shown)
+            if direct and (isinstance(inputs, Stream) or between or state.position):
+                with apart(direct.recipe.layout, state):
+                    state, log = _in_chunks(
+                        direct, state, inputs, labels, so_far, between, save, shown
+                    )
             else:
                 state, log = train_epoch(state, inputs, labels)
-            metrics, so_far = _summary(epoch, log), {}
+            metrics, so_far = summary(epoch, log), {}
             if epoch_callback is not None:
-                metrics |= _plain(epoch_callback(state, dict(metrics)))
+                metrics |= plain(epoch_callback(state, dict(metrics)))
             if monitor is not None:
-                metrics |= _verdict(metrics, history, monitor, mode, wait)
+                metrics |= verdict(metrics, history, monitor, mode, wait)
             history.append(metrics)
             if epoch % every == 0 or epoch == last or metrics.get("best") or metrics.get("stop"):
                 save(state, {})
@@ -128,7 +130,8 @@ def _checked(plan: Epoch | None, state: TrainState, inputs: Any, labels: Any) ->
     in_memory = jax.device_put((None if isinstance(inputs, Stream) else inputs, labels))
     check_finite(*in_memory)
     if plan is not None:
-        batches = draw_batches(plan, state, inputs, labels)[1]
+        with apart(plan.recipe.layout, state):
+            batches = draw_batches(plan, state, inputs, labels)[1]
         check_batches(traits_of(plan.recipe.loss), batches, labels)
         state, in_memory = placed(plan.recipe.layout, (state, in_memory))
     return state, inputs if isinstance(inputs, Stream) else in_memory[0], in_memory[1]
@@ -157,67 +160,11 @@ def _in_chunks(
                 # A stream is not checked beforehand, which would mean reading all of it.
                 suspects = rows[new["skipped"]].ravel()
                 check_finite(fetch(inputs, suspects), None, suspects)
-                _stop_if_persistent(epoch, np.array(log["skipped"]), whole=False)
-            if between and settled and state.position - saved_at > between - len(rows):
+                stop_if_persistent(epoch, np.array(log["skipped"]), whole=False)
+            due = between and state.position - saved_at > between - len(rows)
+            # At position 0 the epoch is over, and is saved once it has its metrics.
+            if due and settled and state.position:
                 save(state, log)
                 saved_at = int(state.position)
             bar.update(len(rows))
     return state, log
-
-
-def _skips(epoch: int, skipped: np.ndarray) -> str:
-    return (
-        f"In epoch {epoch}, {skipped.sum()} of {skipped.size} batches had a loss or a gradient "
-        "that was not finite, and were skipped."
-    )
-
-
-def _stop_if_persistent(epoch: int, skipped: np.ndarray, *, whole: bool) -> None:
-    in_a_row = np.convolve(skipped, np.ones(_SKIPS_IN_A_ROW)).max() == _SKIPS_IN_A_ROW
-    if in_a_row or (whole and skipped.all()):
-        raise FloatingPointError(
-            f"{_skips(epoch, skipped)} That persists, so training stops. Usual causes are a "
-            "learning rate that is too high, and a hyperparameter or a miner's `max_positives` "
-            "out of range."
-        )
-
-
-def _summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
-    """The means over the batches that were not skipped."""
-    columns = {name: np.asarray(values) for name, values in log.items()}
-    skipped = columns.pop("skipped", np.zeros(columns["loss"].shape, bool))
-    if skipped.any():
-        _stop_if_persistent(epoch, skipped, whole=True)
-        warnings.warn(_skips(epoch, skipped), stacklevel=2)
-    means = {name: float(x[~skipped].astype(np.float64).mean()) for name, x in columns.items()}
-    return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
-
-
-def _plain(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A callback's metrics as JSON has them, so that a resumed history equals an unbroken one."""
-    if metrics is None:
-        return {}
-    if not isinstance(metrics, Mapping):
-        raise TypeError(f"`epoch_callback` must return a dict or None, but gave {metrics!r:.60}.")
-
-    def convert(value: Any) -> Any:
-        if not hasattr(value, "tolist"):
-            raise TypeError(f"A metric must be numbers or text, but got {value!r:.60}.")
-        return value.tolist()
-
-    return json.loads(json.dumps(dict(metrics), default=convert))
-
-
-def _verdict(
-    metrics: dict[str, Any], history: History, monitor: str, mode: str | None, patience: int | None
-) -> dict[str, bool]:
-    """Whether this epoch is the best so far, and whether patience has run out."""
-    if monitor not in metrics:
-        raise ValueError(f"`monitor` is {monitor!r}, but the metrics are {sorted(metrics)}.")
-    lower = mode == "min" if mode else "loss" in monitor or monitor.endswith("eer")
-    sign = -1 if lower else 1
-    earlier = (sign * entry[monitor] for entry in history if entry.get("best") and monitor in entry)
-    best = sign * metrics[monitor] > max(earlier, default=-math.inf)
-    since = run_folder.best_epoch(history) or [*history, metrics][0]["epoch"] - 1
-    tired = not best and patience is not None and metrics["epoch"] - since >= patience
-    return {"best": best, "stop": True} if tired else {"best": best}

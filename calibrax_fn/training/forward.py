@@ -7,11 +7,11 @@ from jaxtyping import PyTree
 
 from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Key
-from calibrax_fn.losses.freezing import map_frozen, unfreeze
+from calibrax_fn.losses.freezing import frozen_parts, map_frozen, unfreeze
 from calibrax_fn.training.equinox_models import apply_equinox, apply_keyed, with_keys
 from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.micro_batches import in_micro_batches
-from calibrax_fn.training.mixed_precision import cast_floats
+from calibrax_fn.training.mixed_precision import cast_floats, explaining_mixed_dtypes
 from calibrax_fn.training.state import TrainState, unpacked
 
 
@@ -26,6 +26,7 @@ def forward(
     micro_batch_size: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Run `model` on a batch. Its frozen parts are in inference mode, so they keep their state."""
+    frozen = frozen_parts(model)
     model = map_frozen(eqx.nn.inference_mode, unpacked(model))
     model_state, inputs = unpacked(state.model_state), split_along(inputs, 0)
     in_parts = micro_batch_size is not None and example_count(inputs) > micro_batch_size
@@ -38,13 +39,18 @@ def forward(
             if compute_dtype is not None
             else (model, batch)
         )
-        if keyed:
-            emb, model_state = apply_keyed(net, model_state, batch, inference, None)
-        else:
-            emb, model_state = state.apply(net, model_state, batch, key, inference=inference)
+        with explaining_mixed_dtypes(compute_dtype):
+            if keyed:
+                emb, model_state = apply_keyed(net, model_state, batch, inference, None)
+            else:
+                emb, model_state = state.apply(net, model_state, batch, key, inference=inference)
         return cast_floats(emb, "float32") if compute_dtype is not None else emb, model_state
 
     if micro_batch_size is None or not in_parts:
-        return run(unfreeze(model_state), inputs, key)
+        emb, new_state = run(unfreeze(model_state), inputs, key)
+        if isinstance(model_state, eqx.nn.State) and isinstance(new_state, eqx.nn.State):
+            # A model may switch its layers to training mode itself.
+            new_state = new_state.update(model_state.substate(unpacked(frozen)))
+        return emb, new_state
     batch = with_keys(inputs, key) if keyed else inputs
     return in_micro_batches(run, model_state, batch, key, micro_batch_size), model_state

@@ -11,6 +11,7 @@ from jaxtyping import Array, Integer, PyTree
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn.losses.params import is_table, table_sizes
 from calibrax_fn.training import hosts
+from calibrax_fn.training.state import TrainState
 
 
 class Layout(NamedTuple):
@@ -35,6 +36,13 @@ def within(layout: Layout) -> contextlib.AbstractContextManager[Any]:
     if layout.mesh is None:
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(layout.mesh.abstract_mesh)
+
+
+def apart(layout: Layout, state: TrainState) -> contextlib.AbstractContextManager[Any]:
+    """Set aside the caller's own `jax.set_mesh`, whose axes may be of another type than ours."""
+    if layout.mesh is None or jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return within(layout) if is_traced(state.step) else jax.set_mesh(layout.mesh)
 
 
 def placed(layout: Layout, tree: PyTree) -> PyTree:

@@ -1,5 +1,7 @@
 """Running a model in bfloat16, while its parameters, statistics and loss stay in float32."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -42,3 +44,17 @@ def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
         return node.astype(dtype) if floating else node
 
     return jax.tree.map(cast, tree, is_leaf=is_norm)
+
+
+@contextlib.contextmanager
+def explaining_mixed_dtypes(compute_dtype: Any) -> Iterator[None]:
+    """Say what to do when a model makes float32 values of its own, and a layer refuses them."""
+    try:
+        yield
+    except TypeError as error:
+        if compute_dtype is not None and "same dtypes" in str(error):
+            error.add_note(
+                "`compute_dtype` casts parameters and float inputs only. Where the model turns "
+                "integers into floats, as in `pixels / 255`, cast them to its weights' dtype."
+            )
+        raise

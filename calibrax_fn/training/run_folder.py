@@ -7,7 +7,8 @@ from pathlib import Path
 
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.training import storage
-from calibrax_fn.training.checkpoints import History, Progress, read_state, write_state
+from calibrax_fn.training.checkpoints import Progress, read_state, write_state
+from calibrax_fn.training.history import best_epoch
 from calibrax_fn.training.hosts import is_leader
 from calibrax_fn.training.state import TrainState
 from calibrax_fn.training.storage import CheckpointError, DamagedCheckpointError
@@ -51,11 +52,6 @@ def best_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     return _path(Path(checkpoint_dir), best, 0)
 
 
-def best_epoch(history: History) -> int | None:
-    """The last epoch that improved on all before it."""
-    return next((entry["epoch"] for entry in reversed(history) if entry.get("best")), None)
-
-
 def resume(folder: Path, state: TrainState) -> tuple[TrainState, Progress]:
     """Where to carry on from: the newest whole checkpoint, unless `state` is ahead of it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -80,8 +76,11 @@ def save(folder: Path, state: TrainState, progress: Progress, keep_last: int | N
     if keep_last is None or not is_leader():
         return
     past = sorted(item for item in _checkpoints(folder).items() if item[0] <= now)
-    for moment, path in past[:-keep_last]:
-        if moment != (best_epoch(progress.history), 0):
+    # Should the newest be damaged, the run goes back to an earlier one, and to its best.
+    recent = [moment[0] for moment, _ in past[-keep_last:]]
+    best = {best_epoch([e for e in progress.history if e["epoch"] <= epoch]) for epoch in recent}
+    for (epoch, position), path in past[:-keep_last]:
+        if position or epoch not in best:
             storage.remove(path)
 
 

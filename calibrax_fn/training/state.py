@@ -13,6 +13,8 @@ from calibrax_fn._contract.types import Key, typechecked
 from calibrax_fn.losses.freezing import trainable_mask, unfreeze
 from calibrax_fn.training.equinox_models import apply_equinox, needs_state
 
+Optimizer = optax.GradientTransformation | optax.MultiSteps
+
 
 class _Static(eqx.Module):
     """A leaf that is not an array, such as an activation function, kept out of `jit`'s way."""
@@ -49,7 +51,7 @@ class TrainState(eqx.Module):
 def init_train_state(
     model: Any,
     loss_params: Any,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     *,
     key: Key,
     model_state: Any = None,

@@ -16,14 +16,15 @@ from calibrax_fn._contract.options import is_traced, size
 from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Size, Where, typechecked
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
-from calibrax_fn.losses.freezing import frozen_leaves, trainable_mask
+from calibrax_fn.losses.freezing import frozen_leaves, frozen_parts, trainable_mask
+from calibrax_fn.losses.memory_bank import banks_in
 from calibrax_fn.losses.traits import traits_of
 from calibrax_fn.training.data_checks import check_labels
 from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.forward import forward
 from calibrax_fn.training.layout import Layout, check_tables, make_layout, placed, within
 from calibrax_fn.training.mixed_precision import check_compute_dtype
-from calibrax_fn.training.state import TrainState, packed, split_params
+from calibrax_fn.training.state import Optimizer, TrainState, packed, split_params
 
 Log: TypeAlias = dict[str, Array]
 Augment: TypeAlias = Callable[[Any, Any], Any]
@@ -33,7 +34,7 @@ class Recipe(NamedTuple):
     """All that is fixed about a step."""
 
     loss: Callable[..., Any]
-    optimizer: optax.GradientTransformation
+    optimizer: Optimizer
     augment: Augment | None
     micro_batch_size: int | None
     compute_dtype: Any
@@ -42,7 +43,7 @@ class Recipe(NamedTuple):
 
 def make_recipe(
     loss: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     augment: Augment | None,
     micro_batch_size: Size | None,
     compute_dtype: Any,
@@ -56,7 +57,7 @@ def make_recipe(
 @typechecked
 def make_train_step(
     loss: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     *,
     augment: Augment | None = None,
     micro_batch_size: Size | None = None,
@@ -134,27 +135,47 @@ def batch_gradient(
         value, aux = call_loss(recipe.loss, params["loss"], emb, labels, loss_key, where)
         if value.ndim:
             raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
-        new_params = packed(aux.pop(NEW_PARAMS, state.loss_params))
-        return value * jnp.where(usable, 1, jnp.nan), (packed(model_state), new_params, aux)
+        new_params = aux.pop(NEW_PARAMS, state.loss_params)
+        _check_banks_advance(state.loss_params, new_params)
+        return value * jnp.where(usable, 1, jnp.nan), (*packed((model_state, new_params)), aux)
 
     (value, (model_state, new_params, aux)), gradient = jax.value_and_grad(objective, has_aux=True)(
         trained
     )
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, gradient))]).all()
     renewable = [not flag for flag in frozen_leaves(state.model_state)]
-    untrained = [not flag for flag in jax.tree.leaves(trainable_mask(state.loss_params))]
     state = dataclasses.replace(
         state,
         key=key,
         model_state=_renew(finite, model_state, state.model_state, renewable),
-        loss_params=_renew(finite, new_params, state.loss_params, untrained),
+        loss_params=_renew(finite, new_params, state.loss_params, _loss_state(state.loss_params)),
     )
     metrics = {f"loss/{name}": jnp.asarray(metric) for name, metric in aux.items()}
     return state, gradient, {"loss": value, "skipped": ~finite, **metrics}
 
 
+def _in_frozen_banks(loss_params: PyTree) -> set[int]:
+    return set(map(id, jax.tree.leaves(banks_in(frozen_parts(loss_params)))))
+
+
+def _loss_state(loss_params: PyTree) -> list[bool]:
+    """For each leaf, whether a loss may renew it: if it is not trained, nor in a frozen bank."""
+    held = _in_frozen_banks(loss_params)
+    flags = zip(*map(jax.tree.leaves, (loss_params, trainable_mask(loss_params))), strict=True)
+    return [not trained and id(leaf) not in held for leaf, trained in flags]
+
+
+def _check_banks_advance(old: PyTree, new: PyTree) -> None:
+    for before, after in zip(banks_in(old), banks_in(new), strict=True):
+        if after.batches is before.batches and id(before.batches) not in _in_frozen_banks(old):
+            raise ValueError(
+                "The loss did not return its memory bank, so the bank would never fill. A function "
+                "around `memory_bank_loss` must declare `has_aux`, and pass `aux` on."
+            )
+
+
 def apply_gradient(
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     state: TrainState,
     gradient: PyTree,
     value: Array,
@@ -162,7 +183,7 @@ def apply_gradient(
 ) -> TrainState:
     """The state after one update if `go`, else as it was."""
     trained, held = split_params(state.model, state.loss_params)
-    update = optax.with_extra_args_support(optimizer).update
+    update = optax.with_extra_args_support(optimizer).update  # pyright: ignore[reportArgumentType]
     updates, opt_state = update(gradient, state.opt_state, trained, value=value)
     params = packed(eqx.combine(_renew(go, optax.apply_updates(trained, updates), trained), held))
     return dataclasses.replace(

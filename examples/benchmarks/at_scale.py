@@ -7,7 +7,6 @@ import multiprocessing
 import resource
 import sys
 import time
-from functools import partial
 
 import jax
 import numpy as np
@@ -15,10 +14,8 @@ from timing import print_header, print_machine, print_row
 
 import calibrax_fn as cfn
 
-SHALLOW = "recall@1", "r_precision", "map@r"
 CASES = {
     "top_k": lambda emb, _: cfn.top_k(emb),
-    ", ".join(SHALLOW): partial(cfn.retrieval_metrics, include=SHALLOW),
     "retrieval_metrics": cfn.retrieval_metrics,
     "global_metrics": cfn.global_metrics,
 }

@@ -9,12 +9,14 @@ from functools import partial
 
 import faiss
 import torch
-from at_scale import SHALLOW, clusters
+from at_scale import clusters
 from pytorch_metric_learning.distances import CosineSimilarity
 from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN, FaissKNN
 from timing import best_times, keep_freed_memory, print_header, print_machine, print_row
 
 import calibrax_fn as cfn
+
+SHALLOW = "recall@1", "r_precision", "map@r"
 
 
 def flat_index(emb):

@@ -36,6 +36,19 @@ def products_alone(params, emb):
     return functools.partial(jax.jit(lambda x, w: ((s := x @ w.T) @ w, s.T @ x)), emb, table)
 
 
+def rivals(case, emb, labels, classes):
+    """The calls to time for one row of the table, and how long ours takes to compile."""
+    (name, *variant), peers = case.split(), PEERS[case]
+    arguments = params_for(name, classes, emb.shape[1]), emb, labels
+    loss = functools.partial(getattr(cfn, f"{name}_loss"), **(peers[0].equals if variant else {}))
+    eager, start = jax.value_and_grad(loss, (0, 1)), time.perf_counter()
+    jitted = jax.jit(eager).lower(*arguments).compile()
+    compiling = time.perf_counter() - start
+    calls = {p.library: p.build(*arguments) for p in peers if len(emb) <= p.largest_batch}
+    calls |= {"ours": lambda: jitted(*arguments), "eager": lambda: eager(*arguments)}
+    return calls | {"floor": products_alone(*arguments[:2])}, compiling
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"batch": 1024, "per-class": 4, "dim": 128, "classes": 10_000}.items():
@@ -51,33 +64,20 @@ def main():
     emb = random.normal(size=(given.batch, given.dim)).astype(np.float32)
     emb, labels = jax.device_put((emb, labels))
 
+    cases = [case for case in PEERS if not given.only or case.split()[0] in given.only]
+    built = {case: rivals(case, emb, labels, given.classes) for case in cases}
+    # All cases take turns, so that each is timed at several moments of the run.
+    calls = {(case, who): call for case in cases for who, call in built[case][0].items()}
+    best = best_times(calls, seconds=2.4, rounds=8)
+
     print_machine("torch", "pytorch-metric-learning", "calibrax")
     columns = "ours", "fastest peer", "peer's", "times faster", "floor", "eager", "compile, s"
     print_header("loss (times in ms)", *columns)
-    for case, peers in PEERS.items():
-        name, *variant = case.split()
-        if given.only and name not in given.only:
-            continue
-        params = params_for(name, given.classes, given.dim)
-        loss = functools.partial(
-            getattr(cfn, f"{name}_loss"), **(peers[0].equals if variant else {})
-        )
-        eager = jax.value_and_grad(loss, (0, 1))
-        start = time.perf_counter()
-        jitted = jax.jit(eager).lower(params, emb, labels).compile()
-        compiling = time.perf_counter() - start
-        calls = {
-            k: functools.partial(f, params, emb, labels)
-            for k, f in (("ours", jitted), ("eager", eager))
-        }
-        calls |= {
-            p.library: p.build(params, emb, labels) for p in peers if given.batch <= p.largest_batch
-        }
-        calls["floor"] = products_alone(params, emb)
-        ms = {k: 1000 * seconds for k, seconds in best_times(calls, seconds=2, rounds=5).items()}
-        ours, not_jitted, floor = (ms.pop(k) for k in ("ours", "eager", "floor"))
+    for case, (calls, compiling) in built.items():
+        ms = {who: 1000 * best[case, who] for who in calls}
+        ours, eager, floor = (ms.pop(who) for who in ("ours", "eager", "floor"))
         peer = min(ms, key=ms.get)
-        figures = ms[peer], ms[peer] / ours, floor, not_jitted, compiling
+        figures = ms[peer], ms[peer] / ours, floor, eager, compiling
         print_row(case, f"{ours:.1f}", peer, *(f"{x:.1f}" for x in figures))
 
 

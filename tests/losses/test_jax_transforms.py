@@ -106,6 +106,7 @@ class TestTransforms:
         arguments = case.params, EMB[0], LABELS.astype(np.int32)
         exported = jax.export.export(differentiated(case.loss))(*arguments)
         assert "callback" not in exported.mlir_module()
+        exported = jax.export.deserialize(exported.serialize())
         assert_close(exported.call(*arguments), differentiated(case.loss)(*arguments))
 
     def test_second_derivative_is_right_or_raises(self, case):

@@ -50,7 +50,11 @@ def test_a_mined_loss_sees_only_the_selection(case):
 @pytest.mark.parametrize(
     ("loss", "miner", "distance"),
     [
-        (partial(cfn.triplet_loss, distance="euclidean"), cfn.mine_batch_hard, "euclidean"),
+        (
+            partial(cfn.triplet_loss, distance="euclidean"),
+            jax.jit(cfn.mine_batch_hard),
+            "euclidean",
+        ),
         (
             partial(cfn.triplet_loss, distance="euclidean"),
             partial(cfn.mine_batch_hard, distance="cosine"),

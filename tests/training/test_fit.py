@@ -1,4 +1,4 @@
-from functools import partial
+from functools import partial, wraps
 
 import jax
 import jax.numpy as jnp
@@ -141,3 +141,46 @@ def test_skipped_batches_are_reported_and_stop_the_run_if_they_persist():
     assert np.isfinite(history[0]["loss"])
     with pytest.raises(FloatingPointError, match="3 of 3 batches"):
         run(np.full(44, 43), epochs=1)
+
+
+def test_an_epoch_is_never_saved_without_its_metrics(tmp_path):
+    def interrupt(state, metrics):
+        raise KeyboardInterrupt
+
+    options = {"checkpoint_dir": tmp_path, "checkpoint_batches": 2}
+    with pytest.raises(KeyboardInterrupt):
+        fit(2, epoch_callback=interrupt, **options)
+    assert fit(2, **options)[1] == fit(2)[1]
+
+
+def test_going_back_from_a_damaged_best_finds_the_best_before_it(tmp_path):
+    fit(3, [2, 1, 3], checkpoint_dir=tmp_path, monitor="score")
+    (tmp_path / "epoch-000003" / "calibrax_fn.json").unlink()
+    with pytest.warns(UserWarning, match="Using epoch-000002"):
+        best = cfn.best_checkpoint(tmp_path)
+    assert cfn.load_checkpoint(best, like=linear_state(SGD)).epoch == 1
+
+
+def test_a_wrapper_around_the_epoch_is_never_bypassed(tmp_path):
+    calls = []
+
+    @wraps(TRAIN_EPOCH)
+    def wrapper(*arguments):
+        calls.append(arguments)
+        return TRAIN_EPOCH(*arguments)
+
+    run = partial(cfn.fit, wrapper, linear_state(SGD), cfn.stream(INPUTS), LABELS, 2)
+    run()
+    assert len(calls) == 2
+    with pytest.raises(ValueError, match="the very function"):
+        run(checkpoint_dir=tmp_path, checkpoint_batches=2)
+
+
+def test_a_sampler_that_points_past_the_data():
+    def sampler(key, labels, *, size, batch_size):
+        return cfn.Batches(np.arange(48).reshape(3, 16), np.ones((3, 16), bool))
+
+    with pytest.raises(ValueError, match="outside the 44 examples"):
+        cfn.make_train_epoch(cfn.supcon_loss, SGD, 16, 1, sampler)(
+            linear_state(SGD), INPUTS, LABELS
+        )

@@ -89,3 +89,10 @@ def test_a_bfloat16_model_with_float32_parameters_statistics_and_loss(mode):
     assert_close(cfn.embed(full, INPUTS, compute_dtype="bfloat16"), cfn.embed(full, INPUTS), 0.03)
     with pytest.raises(ValueError, match="loss scaling"):
         cfn.make_train_step(loss, SGD, compute_dtype=jnp.float16)
+
+
+def test_float32_made_inside_a_bfloat16_model_is_explained():
+    model = eqx.nn.Sequential([eqx.nn.Lambda(lambda x: x / 255), eqx.nn.Conv1d(1, 1, 2, key=KEY)])
+    state = cfn.init_train_state(model, None, SGD, key=KEY)
+    with pytest.raises(TypeError, match="pixels / 255"):
+        cfn.embed(state, np.ones((2, 1, 4), np.uint8), compute_dtype="bfloat16")

@@ -92,3 +92,27 @@ def test_what_the_devices_cannot_share_is_refused():
     step = cfn.make_train_step(cfn.cosface_loss, SGD, mesh=mesh_of(4), shard_classes=True)
     with pytest.raises(ValueError, match="classes, 5, to be a multiple"):
         step(linear_state(SGD, cfn.init_proxies(5, 3, key=KEY)), INPUTS, LABELS)
+
+
+def test_under_the_users_own_set_mesh(tmp_path):
+    mesh = mesh_of(2)
+    train_epoch, start = cfn.make_train_epoch(cfn.supcon_loss, SGD, 8, mesh=mesh), linear_state(SGD)
+    expected = cfn.fit(train_epoch, start, INPUTS, LABELS, 2)[0]
+    with jax.set_mesh(mesh):
+        jitted = jax.jit(train_epoch)
+        results = [jitted(jitted(start, INPUTS, LABELS)[0], INPUTS, LABELS)[0]]
+        cfn.fit(train_epoch, start, INPUTS, LABELS, 1, checkpoint_dir=tmp_path)
+        results += cfn.fit(
+            train_epoch, start, cfn.stream(INPUTS), LABELS, 2, checkpoint_dir=tmp_path
+        )[:1]
+    for result in results:
+        assert_close(result.model, expected.model)
+
+
+def test_arrays_sharded_by_the_user_can_be_embedded_and_scored():
+    sharded = jax.device_put(INPUTS, jax.NamedSharding(mesh_of(4), jax.P("a")))
+    assert_close(cfn.embed(linear_state(SGD), sharded), cfn.embed(linear_state(SGD), INPUTS))
+    assert cfn.retrieval_metrics(sharded, LABELS) == cfn.retrieval_metrics(INPUTS, LABELS)
+    assert (
+        cfn.predict(cfn.build_gallery(sharded, LABELS), sharded).labels.tolist() == LABELS.tolist()
+    )

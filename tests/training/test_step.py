@@ -121,3 +121,37 @@ def test_embedding_with_untrained_batchnorm(mode):
     assert cfn.embed(state, INPUTS[:0]).shape == (0, 6)
     with pytest.raises(ValueError, match="make_with_state"):
         cfn.init_train_state(build(), None, optax.sgd(1), key=KEY)
+
+
+class Switched(eqx.Module):
+    norm: eqx.nn.BatchNorm
+    drop: eqx.nn.Dropout
+
+    def __call__(self, x, state, *, key, inference=False):
+        x, state = self.norm(x, state, inference=inference)
+        return self.drop(x, key=key, inference=inference), state
+
+
+def test_a_model_that_switches_its_own_layers():
+    def build():
+        return Switched(eqx.nn.BatchNorm(6, "batch", mode="batch"), eqx.nn.Dropout(0.5))
+
+    model, model_state = eqx.nn.make_with_state(build)()
+    model = eqx.tree_at(lambda m: m.norm, model, replace_fn=cfn.freeze)
+    state = cfn.init_train_state(model, None, optax.sgd(1), key=KEY, model_state=model_state)
+    new, _ = cfn.make_train_step(cfn.supcon_loss, optax.sgd(1))(state, INPUTS, LABELS)
+    assert_same_bits(new.model_state, state.model_state)
+    assert_close(cfn.embed(new, INPUTS), INPUTS)
+
+
+def test_a_bank_fills_unless_frozen_and_is_never_silently_dropped():
+    loss, optimizer = cfn.memory_bank_loss(cfn.supcon_loss), optax.MultiSteps(optax.sgd(1), 2)
+
+    def filled(loss, bank):
+        new, _ = cfn.make_train_step(loss, optimizer)(linear_state(optimizer, bank), INPUTS, LABELS)
+        return cfn.unfreeze(new.loss_params).filled.sum()
+
+    assert filled(jax.jit(loss), cfn.init_memory_bank(8, 3)) == 8
+    assert filled(loss, cfn.freeze(cfn.init_memory_bank(8, 3))) == 0
+    with pytest.raises(ValueError, match="would never fill"):
+        filled(lambda *arguments: loss(*arguments), cfn.init_memory_bank(8, 3))
