@@ -162,9 +162,9 @@ def calibrate(
         curve = IsotonicRegression().fit(scores, right.astype(float))
         parameters = np.stack([curve.X_thresholds_, curve.y_thresholds_])
     else:
-        # On standardised scores, so that the slight penalty does not depend on their unit.
-        mean, spread = scores.mean(), scores.std() or 1.0
-        line = LogisticRegression(C=100, tol=1e-8).fit(((scores - mean) / spread)[:, None], right)
+        # In tenths of a standard deviation, the default penalty is slight whatever the distance.
+        mean, spread = scores.mean(), scores.std() / 10 or 1.0
+        line = LogisticRegression(tol=1e-8).fit(((scores - mean) / spread)[:, None], right)
         slope = line.coef_.item() / spread
         parameters = np.array([slope, np.asarray(line.intercept_).item() - slope * mean])
     return dataclasses.replace(gallery, calibration=Calibration(parameters, method))
