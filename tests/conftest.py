@@ -32,6 +32,7 @@ def small_blocks():
         patch.setattr(blocks, "_BLOCK_SCORES", 1)
         patch.setattr(blocks, "_LEAST_ROWS", 4)
         patch.setattr(matrices, "_WHOLE_GRAM", 0)
+        patch.setattr(matrices, "_LEAST_TO_FOLD", 2)
         jax.clear_caches()
         yield
     jax.clear_caches()

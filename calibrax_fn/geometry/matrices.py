@@ -23,6 +23,7 @@ from calibrax_fn.geometry.products import gram, inner_products
 # Up to this batch size all products are formed at once (16 MB), because the symmetry of the whole
 # saves a third of the work. Past it they leave the cache, and each block forms its own.
 _WHOLE_GRAM = 2048
+_LEAST_TO_FOLD = 512
 
 
 def batch_pairs(
@@ -51,6 +52,22 @@ def batch_pairs(
     rows = points, batch, own.astype(jnp.int32), products
     read = functools.partial(_read_pairs, measure, precision)
     return ScoreMatrix(read, (len(points), len(columns)), rows, (columns, others))
+
+
+def folds_in_half(emb: Embeddings, reference: Reference) -> bool:
+    """Whether `half_of_pairs` applies, and saves more than its three programs cost."""
+    return len(emb) >= _LEAST_TO_FOLD and reference.get("ref_emb") is None
+
+
+def half_of_pairs(
+    emb: Embeddings, labels: Labels, where: Where, measure: str, precision: Precision
+) -> list[tuple[int, ScoreMatrix]]:
+    """Three quarters of a batch's pairs, each with how often it counts in a symmetric sum."""
+    kept, half = members(labels, where).kept, len(emb) // 2
+    first, second = ((emb[s], labels[s], kept[s]) for s in (slice(half), slice(half, None)))
+    across = Reference(ref_emb=second[0], ref_labels=second[1], ref_where=second[2])
+    quarters = (1, first, Reference()), (1, second, Reference()), (2, first, across)
+    return [(n, batch_pairs(*rows, measure, precision, others)) for n, rows, others in quarters]
 
 
 def _read_pairs(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> Block:

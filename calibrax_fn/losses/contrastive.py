@@ -20,7 +20,7 @@ from calibrax_fn._contract.types import (
 )
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import batch_pairs, given_scores
+from calibrax_fn.geometry.matrices import batch_pairs, folds_in_half, given_scores, half_of_pairs
 from calibrax_fn.geometry.reductions import row_sum, softplus
 from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
@@ -116,6 +116,13 @@ def siglip_loss(
     >>> round(float(cfn.siglip_loss(cfn.init_logit_scale(), emb, labels)), 4)
     0.6931
     """
+    if reduction != "none" and mined is None and folds_in_half(emb, reference):
+        parts = half_of_pairs(emb, labels, where, SIMILARITY, precision)
+        total = sum(
+            times * reduce_rows(_siglip, part, "sum", params=params) for times, part in parts
+        )
+        queries = jnp.sum(len(emb) if where is None else where, dtype=emb.dtype)
+        return jnp.asarray(total) / (jnp.maximum(queries, 1) if reduction == "mean" else 1)
     pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
     return reduce_rows(_siglip, pairs, reduction, params=params)
 

@@ -2,8 +2,9 @@
 
     python examples/benchmarks/scaling.py
 
-Memory is the peak of a fresh process's own pages, less what it held before the data was opened. A
-memory map's pages are the system's to drop, and do not count. That reading needs Linux.
+Memory is the peak of a fresh process's own pages, less what it held before the data was opened.
+That includes the compiler's. A memory map's pages are the system's to drop, and do not count. The
+reading needs Linux.
 """
 
 import multiprocessing
@@ -86,6 +87,14 @@ def peak_memory(path, name):
     return max(readings) - readings[0]
 
 
+def buffers(call):
+    """The working memory of the compiled epoch on each device. A stream has no one program."""
+    if isinstance(call.args[1], np.memmap):
+        return ""
+    compiled = jax.jit(call.func).lower(*call.args).compile()
+    return f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:.0f}"
+
+
 def write_data(path, examples):
     data = np.lib.format.open_memmap(path, "w+", np.float32, (examples, WIDTH))
     np.random.default_rng(0).standard_normal(dtype=np.float32, out=data)
@@ -99,10 +108,17 @@ def main(folder):
 
     path = write_data(Path(folder) / "inputs.npy", EXAMPLES)
     print_machine("equinox")
-    seconds = best_times({name: epoch_of(path, **mode) for name, mode in MODES.items()}, 0.1)
-    print_header("mode", "epoch, s", "against plain", "peak MB")
+    calls = {name: epoch_of(path, **mode) for name, mode in MODES.items()}
+    seconds = best_times(calls, 0.1)
+    print_header("mode", "epoch, s", "against plain", "peak MB", "XLA's buffers, MB")
     for name, taken in seconds.items():
-        print_row(name, f"{taken:.2f}", f"{taken / seconds['plain']:.2f}", memory(path, name))
+        print_row(
+            name,
+            f"{taken:.2f}",
+            f"{taken / seconds['plain']:.2f}",
+            memory(path, name),
+            buffers(calls[name]),
+        )
     print()
     print_header("data, MB", "in memory, peak MB", "streamed, peak MB")
     for times in (4, 24):

@@ -143,3 +143,11 @@ def test_class_logits():
     emb, proxies, head = batch()[0], CASE["subcenter_arcface"].params, CASE["softmax"].params
     assert_close(cfn.class_logits(proxies, emb), oracles.cosines(proxies, emb))
     assert_close(cfn.class_logits(cfn.freeze(head), emb), emb @ head.weight.T + head.bias)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_siglip_on_a_batch_large_enough_to_fold_in_half(reduction):
+    case, (emb, labels) = CASE["siglip"], batch(0, np.arange(515) % CLASSES)
+    where = np.arange(515) % 7 > 0
+    value = case.loss(case.params, emb, labels, where=where, reduction=reduction)
+    assert_close(value, case.expected(emb[where], labels[where], reduction))
