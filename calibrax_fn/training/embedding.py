@@ -41,18 +41,20 @@ def embed(
     """
     inputs, layout = streamed_if_needed(inputs), layout_of(state.step)
     run = functools.partial(_embed_batch, layout, check_compute_dtype(compute_dtype), state)
-    count, streamed = example_count(inputs), isinstance(inputs, Stream)
+    count = example_count(inputs)
     size = min(options.size("batch_size", batch_size), count)
-    if not streamed:
+    if isinstance(inputs, Stream):
+        if count == 0:
+            raise ValueError("`inputs` holds no examples.")
+        workers = inputs.num_workers
+    else:
         # Batches are cut on the host from arrays that are spread over devices.
-        inputs = jax.tree.map(lambda x: np.asarray(x) if _is_spread(x) else x, inputs)
-    if count == 0 and streamed:
-        raise ValueError("`inputs` holds no examples.")
+        inputs, workers = jax.tree.map(lambda x: np.asarray(x) if _is_spread(x) else x, inputs), 0
     if count == 0:
         return run(inputs)
     # The last batch repeats the last example, so that all share one compiled program.
     rows = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
-    parts, workers = [], inputs.num_workers if streamed else 0
+    parts = []
     with progress_bar(len(rows), "batch", progress) as bar:
         for batch in in_threads(functools.partial(fetch, inputs), rows, workers):
             # Waiting for the batch before keeps the loader from running far ahead of the device.

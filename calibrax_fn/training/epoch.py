@@ -128,7 +128,7 @@ def draw_batches(
     epoch: Epoch, state: TrainState, inputs: PyTree, labels: PyTree
 ) -> tuple[TrainState, Batches]:
     """The checked state, placed and with its key moved on, and all batches of its current epoch."""
-    size, (loss, *_, layout) = example_count(inputs, labels), epoch.recipe
+    size, loss, layout = example_count(inputs, labels), epoch.recipe.loss, epoch.recipe.layout
     if size == 0:
         raise ValueError("`inputs` holds no examples.")
     check_tables(layout, state.loss_params)
@@ -187,7 +187,7 @@ def in_chunks(
 def _spans(first: int, count: int, steps: int, group: int) -> list[slice]:
     """Runs of about `steps` batches that end wherever a group does, or hold whole groups.
 
-    None is a single batch: XLA would unroll that loop, and might then round another way.
+    No run is a single batch: XLA would unroll that loop, and might then round another way.
     """
     if first >= count:
         raise ValueError(f"The state is {first} batches into an epoch, but one has only {count}.")
