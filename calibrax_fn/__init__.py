@@ -12,11 +12,26 @@ from calibrax_fn.geometry.distances import cosine_similarity, pairwise_distances
 from calibrax_fn.geometry.masks import pair_masks
 from calibrax_fn.geometry.reductions import reduce_terms
 from calibrax_fn.geometry.vectors import normalize
+from calibrax_fn.losses.adaptive_margins import (
+    dynamic_soft_margin_from_similarity,
+    dynamic_soft_margin_loss,
+    margin_from_similarity,
+    margin_loss,
+)
+from calibrax_fn.losses.angular import angular_loss
 from calibrax_fn.losses.average_precision import (
     gsap_from_similarity,
     gsap_loss,
+    pnp_from_similarity,
+    pnp_loss,
     smooth_ap_from_similarity,
     smooth_ap_loss,
+)
+from calibrax_fn.losses.binned import (
+    fast_ap_from_similarity,
+    fast_ap_loss,
+    histogram_from_similarity,
+    histogram_loss,
 )
 from calibrax_fn.losses.classes import class_logits
 from calibrax_fn.losses.combined import Combined, combined_loss, init_combined
@@ -25,31 +40,52 @@ from calibrax_fn.losses.contrastive import (
     contrastive_loss,
     siglip_from_similarity,
     siglip_loss,
+    threshold_consistent_margin_from_similarity,
+    threshold_consistent_margin_loss,
 )
 from calibrax_fn.losses.freezing import Frozen, freeze, trainable_mask, unfreeze
+from calibrax_fn.losses.lifted import (
+    generalized_lifted_structure_from_similarity,
+    generalized_lifted_structure_loss,
+    lifted_structure_from_similarity,
+    lifted_structure_loss,
+)
 from calibrax_fn.losses.matryoshka import matryoshka_loss
 from calibrax_fn.losses.memory_bank import MemoryBank, init_memory_bank, memory_bank_loss
 from calibrax_fn.losses.mining import mined_loss
+from calibrax_fn.losses.mislabelled import dominant_centers, find_mislabelled
+from calibrax_fn.losses.n_pairs import n_pairs_from_similarity, n_pairs_loss
 from calibrax_fn.losses.ntxent import (
+    nca_from_similarity,
+    nca_loss,
     ntxent_from_similarity,
     ntxent_loss,
     supcon_from_similarity,
     supcon_loss,
+    tuplet_margin_from_similarity,
+    tuplet_margin_loss,
 )
 from calibrax_fn.losses.params import (
+    Boundary,
     LinearHead,
     LogitScale,
     Proxies,
+    RunningHistogram,
+    init_boundary,
     init_linear_head,
     init_logit_scale,
     init_proxies,
+    init_running_histogram,
     init_subcenters,
 )
 from calibrax_fn.losses.proxy import proxy_anchor_loss, proxy_nca_loss
 from calibrax_fn.losses.softmax import (
     arcface_loss,
     cosface_loss,
+    normalized_softmax_loss,
+    soft_triple_loss,
     softmax_loss,
+    sphereface_loss,
     subcenter_arcface_loss,
 )
 from calibrax_fn.losses.triplet import (
@@ -58,9 +94,25 @@ from calibrax_fn.losses.triplet import (
     triplet_margin_from_similarity,
     triplet_margin_loss,
 )
+from calibrax_fn.losses.vicreg import vicreg_loss
 from calibrax_fn.losses.views import learned_temperature, two_tower_loss, two_view_loss
-from calibrax_fn.miners.mined import MinedIndices
-from calibrax_fn.miners.triplets import mine_batch_hard, mine_hard_negatives, mine_semihard
+from calibrax_fn.losses.weighting import (
+    circle_from_similarity,
+    circle_loss,
+    multi_similarity_from_similarity,
+    multi_similarity_loss,
+    ranked_list_from_similarity,
+    ranked_list_loss,
+)
+from calibrax_fn.miners.mined import MinedIndices, MinedPairs
+from calibrax_fn.miners.pairs import mine_multi_similarity, mine_pair_margin
+from calibrax_fn.miners.sampled import mine_distance_weighted, mine_random_triplets
+from calibrax_fn.miners.triplets import (
+    mine_batch_hard,
+    mine_easy_positive,
+    mine_hard_negatives,
+    mine_semihard,
+)
 from calibrax_fn.samplers.balanced import class_balanced
 from calibrax_fn.samplers.batches import Batches, shuffled
 from calibrax_fn.training.checkpoints import load_checkpoint, load_model, save_checkpoint
@@ -76,6 +128,7 @@ from calibrax_fn.training.validation import validation_callback
 
 __all__ = [
     "Batches",
+    "Boundary",
     "Calibration",
     "CheckpointError",
     "Combined",
@@ -85,16 +138,21 @@ __all__ = [
     "LogitScale",
     "MemoryBank",
     "MinedIndices",
+    "MinedPairs",
     "Prediction",
     "Proxies",
+    "RunningHistogram",
     "Stream",
     "TrainState",
+    "angular_loss",
     "arcface_loss",
     "best_checkpoint",
     "bootstrap_intervals",
     "build_gallery",
     "calibrate",
     "choose_threshold",
+    "circle_from_similarity",
+    "circle_loss",
     "class_balanced",
     "class_logits",
     "combined_loss",
@@ -103,36 +161,64 @@ __all__ = [
     "contrastive_loss",
     "cosface_loss",
     "cosine_similarity",
+    "dominant_centers",
+    "dynamic_soft_margin_from_similarity",
+    "dynamic_soft_margin_loss",
     "embed",
     "enrol",
+    "fast_ap_from_similarity",
+    "fast_ap_loss",
+    "find_mislabelled",
     "fit",
     "freeze",
+    "generalized_lifted_structure_from_similarity",
+    "generalized_lifted_structure_loss",
     "get_model",
     "get_model_state",
     "global_metrics",
     "gsap_from_similarity",
     "gsap_loss",
+    "histogram_from_similarity",
+    "histogram_loss",
+    "init_boundary",
     "init_combined",
     "init_linear_head",
     "init_logit_scale",
     "init_memory_bank",
     "init_proxies",
+    "init_running_histogram",
     "init_subcenters",
     "init_train_state",
     "latest_checkpoint",
     "learned_temperature",
+    "lifted_structure_from_similarity",
+    "lifted_structure_loss",
     "load_checkpoint",
     "load_gallery",
     "load_model",
     "make_train_epoch",
     "make_train_step",
+    "margin_from_similarity",
+    "margin_loss",
     "matryoshka_loss",
     "memory_bank_loss",
     "mine_batch_hard",
+    "mine_distance_weighted",
+    "mine_easy_positive",
     "mine_hard_negatives",
+    "mine_multi_similarity",
+    "mine_pair_margin",
+    "mine_random_triplets",
     "mine_semihard",
     "mined_loss",
+    "multi_similarity_from_similarity",
+    "multi_similarity_loss",
+    "n_pairs_from_similarity",
+    "n_pairs_loss",
+    "nca_from_similarity",
+    "nca_loss",
     "normalize",
+    "normalized_softmax_loss",
     "ntxent_from_similarity",
     "ntxent_loss",
     "open_set_metrics",
@@ -140,9 +226,13 @@ __all__ = [
     "pairwise_distances",
     "per_class_metrics",
     "per_query_metrics",
+    "pnp_from_similarity",
+    "pnp_loss",
     "predict",
     "proxy_anchor_loss",
     "proxy_nca_loss",
+    "ranked_list_from_similarity",
+    "ranked_list_loss",
     "reduce_terms",
     "retrieval_metrics",
     "save_checkpoint",
@@ -152,20 +242,27 @@ __all__ = [
     "siglip_loss",
     "smooth_ap_from_similarity",
     "smooth_ap_loss",
+    "soft_triple_loss",
     "softmax_loss",
+    "sphereface_loss",
     "stream",
     "subcenter_arcface_loss",
     "supcon_from_similarity",
     "supcon_loss",
+    "threshold_consistent_margin_from_similarity",
+    "threshold_consistent_margin_loss",
     "top_k",
     "trainable_mask",
     "triplet_from_similarity",
     "triplet_loss",
     "triplet_margin_from_similarity",
     "triplet_margin_loss",
+    "tuplet_margin_from_similarity",
+    "tuplet_margin_loss",
     "two_tower_loss",
     "two_view_loss",
     "unfreeze",
     "validation_callback",
+    "vicreg_loss",
     "with_threshold",
 ]

@@ -21,23 +21,27 @@ class Case(NamedTuple):
     oracle: Any
     params: Any = None
     formula: Any = None  # The oracle of its twin on a similarity matrix.
+    distance: str = "cosine"
     has_rows: bool = True
+    adapted: Any = None  # The loss on one array of embeddings, if it takes something else.
 
     @property
     def loss(self):
-        return getattr(cfn, f"{self.name}_loss")
+        return self.adapted or getattr(cfn, f"{self.name}_loss")
 
     @property
     def twin(self):
         return getattr(cfn, f"{self.name}_from_similarity")
 
+    def takes(self, keyword):
+        return keyword in inspect.signature(self.loss).parameters
+
     @property
     def hyperparameters(self):
         """The options that may be traced, with their defaults."""
-        parameters = inspect.signature(self.loss).parameters
-        return {
-            k: parameters[k].default for k in ("margin", "scale", "temperature") if k in parameters
-        }
+        defaults = {k: p.default for k, p in inspect.signature(self.loss).parameters.items()}
+        tested_apart = "sample_rate", "negative_drop_rate", "label_smoothing"
+        return {k: v for k, v in defaults.items() if type(v) is float and k not in tested_apart}
 
     def expected(self, emb, labels, reduction="mean", params=None, **options):
         params, emb = float64((params or self.params, emb))
@@ -59,10 +63,22 @@ def batch(seed=0, labels=LABELS):
 
 def pair_case(name, distance="cosine", params=None, share=1, **fields):
     formula = getattr(oracles, name)
-    return Case(name, on_embeddings(formula, distance, share), params, formula, **fields)
+    oracle = getattr(oracles, f"{name}_on_batch", on_embeddings(formula, distance, share))
+    return Case(name, oracle, params, formula, distance, **fields)
+
+
+def views(emb):
+    return emb[:, :3], emb[:, 2:]
+
+
+@functools.wraps(cfn.vicreg_loss)
+def vicreg_on_columns(params, emb, *arguments, **options):
+    return cfn.vicreg_loss(params, views(emb), *arguments, **options)
 
 
 PROXIES = cfn.Proxies(normal(1, CLASSES, 1, DIM))
+SUBCENTERS = cfn.Proxies(normal(2, CLASSES, 3, DIM))
+HEAD = cfn.LinearHead(normal(3, CLASSES, DIM), normal(4, CLASSES))
 GRID = [
     pair_case("contrastive", "euclidean", share=0.5),
     pair_case("triplet_margin", "euclidean"),
@@ -72,23 +88,57 @@ GRID = [
     pair_case("siglip", params=cfn.LogitScale(np.array(1.5, "f4"), np.array(-2, "f4"))),
     pair_case("smooth_ap"),
     pair_case("gsap", has_rows=False),
+    pair_case("multi_similarity"),
+    pair_case("circle"),
+    pair_case("nca", "l2_squared"),
+    pair_case("n_pairs"),
+    pair_case("lifted_structure", "l2"),
+    pair_case("generalized_lifted_structure", "l2"),
+    pair_case("margin", "l2", cfn.Boundary(np.array(1.1, "f4"))),
+    pair_case("tuplet_margin"),
+    pair_case("ranked_list", "l2"),
+    pair_case("histogram", has_rows=False),
+    pair_case("fast_ap"),
+    pair_case("pnp"),
+    pair_case("threshold_consistent_margin", has_rows=False),
+    pair_case(
+        "dynamic_soft_margin", "l2", cfn.RunningHistogram(np.eye(10, dtype="f4")[3:7].mean(0))
+    ),
+    Case("angular", oracles.angular),
     Case("arcface", oracles.arcface, PROXIES),
-    Case("subcenter_arcface", oracles.arcface, cfn.Proxies(normal(2, CLASSES, 3, DIM))),
+    Case("subcenter_arcface", oracles.arcface, SUBCENTERS),
     Case("cosface", oracles.cosface, PROXIES),
-    Case("proxy_nca", oracles.proxy_nca, PROXIES),
+    Case("proxy_nca", oracles.proxy_nca, PROXIES, distance="l2"),
     Case("proxy_anchor", oracles.proxy_anchor, PROXIES, has_rows=False),
-    Case("softmax", oracles.softmax, cfn.LinearHead(normal(3, CLASSES, DIM), normal(4, CLASSES))),
+    Case("softmax", oracles.softmax, HEAD, distance="euclidean"),
+    Case("normalized_softmax", oracles.normalized_softmax, PROXIES),
+    Case("sphereface", oracles.sphereface, PROXIES),
+    Case("soft_triple", oracles.soft_triple, SUBCENTERS),
+    Case(
+        "vicreg",
+        lambda _, emb, labels, **options: oracles.vicreg(None, views(emb), **options),
+        has_rows=False,
+        adapted=vicreg_on_columns,
+    ),
 ]
 CASE = {case.name: case for case in GRID}
+# Between them, these use every loop and custom derivative.
+ONE_OF_EACH_KIND = "triplet supcon siglip smooth_ap gsap lifted_structure fast_ap angular arcface"
 
 
-def over(cases):
-    return pytest.mark.parametrize("case", list(cases), ids=lambda case: case.name)
+def over(cases, quick=None):
+    """A test of each case. With `quick`, the default suite has only those that it names."""
+    marks = {False: [], True: [pytest.mark.slow]}
+    listed = [
+        pytest.param(c, id=c.name, marks=marks[bool(quick) and c.name not in quick.split()])
+        for c in cases
+    ]
+    return pytest.mark.parametrize("case", listed)
 
 
 every_loss = over(GRID)
 every_pair_loss = over(case for case in GRID if case.formula)
-every_class_loss = over(case for case in GRID if not case.formula)
+every_class_loss = over(case for case in GRID if case.takes("sample_rate"))
 
 
 @functools.cache

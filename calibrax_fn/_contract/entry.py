@@ -30,7 +30,7 @@ def compiled_entry(
         run: Calls the function with the arguments, under `jit`.
         checks: Checks of options, beside or in place of the usual ones.
     """
-    signature = _spelled_out(inspect.signature(function))
+    signature = spelled_out(inspect.signature(function))
     checks = {k: check for k, check in {**CHECKS, **checks}.items() if k in signature.parameters}
 
     def program(static: tuple[tuple[str, Any], ...], traced: Arguments) -> Any:
@@ -56,12 +56,14 @@ def compiled_entry(
     return typechecked(entry)  # pyright: ignore[reportReturnType]
 
 
-def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
+def spelled_out(signature: inspect.Signature) -> inspect.Signature:
     """With `**keywords: Unpack[Some]` written as one keyword for each entry, `None` by default."""
     *named, last = signature.parameters.values()
     if last.kind is not last.VAR_KEYWORD:
         return signature
-    entries = typing.get_args(last.annotation)[0].__annotations__.items()
+    entries = [
+        item for some in typing.get_args(last.annotation) for item in some.__annotations__.items()
+    ]
     more = [inspect.Parameter(k, last.KEYWORD_ONLY, default=None, annotation=v) for k, v in entries]
     return signature.replace(parameters=named + more)
 

@@ -54,6 +54,16 @@ def one_of(*choices: Any) -> Check:
     return check
 
 
+def optional(check: Check) -> Check:
+    """The same check, which lets `None` pass."""
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def unless_zero(check: Check) -> Check:
+    """The same check, with `None` for a concrete 0, so that what it weighs can be skipped."""
+    return lambda name, value: check(name, value) if is_traced(value) or value else None
+
+
 def at_least(lowest: int) -> Check:
     """A check of a size, which fixes a shape and so cannot be traced. `None` passes."""
 
@@ -82,9 +92,12 @@ def _precision(name: str, value: Any) -> Any:
 # The same word means the same thing everywhere, so checks go by the option's name.
 CHECKS: dict[str, Check] = {
     "chunk_size": size,
-    "distance": one_of("euclidean", "l2", "l2_squared", "cosine"),
+    "distance": one_of("euclidean", "euclidean_squared", "l2", "l2_squared", "cosine"),
     "margin": finite,
     "max_positives": size,
+    "neg_margin": finite,
+    "num_bins": size,
+    "pos_margin": finite,
     "precision": _precision,
     "reduction": one_of("mean", "sum", "none"),
     "scale": positive,

@@ -1,7 +1,7 @@
 """The annotations of public functions, and the decorator that enforces them."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypedDict, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,38 @@ class Reference(TypedDict, total=False):
 
 
 REFERENCE_KEYWORDS = tuple(Reference.__annotations__)
+
+
+class Loss(Protocol):
+    """A loss on a batch. `inspect.signature` and `help` show its own hyperparameters."""
+
+    def __call__(
+        self,
+        params: Any,
+        emb: Embeddings,
+        labels: Labels,
+        key: Key | None = None,
+        *,
+        where: Where = None,
+        reduction: str = "mean",
+        **hyperparameters: Any,
+    ) -> Any: ...
+
+
+class Twin(Protocol):
+    """A pair loss on a matrix of scores."""
+
+    def __call__(
+        self,
+        params: Any,
+        similarity: Similarity,
+        positive_mask: PairMask,
+        valid_mask: PairMask | None = None,
+        *,
+        reduction: str = "mean",
+        **hyperparameters: Any,
+    ) -> Any: ...
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

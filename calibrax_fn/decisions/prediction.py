@@ -21,6 +21,7 @@ from calibrax_fn.decisions.gallery import (
 from calibrax_fn.evaluation.identities import Name, Names, as_names, check_same_kind
 from calibrax_fn.evaluation.scoring import Queries
 from calibrax_fn.evaluation.search import top_k
+from calibrax_fn.geometry.distances import keeps_lengths
 from calibrax_fn.geometry.vectors import normalize
 
 UNKNOWN = "unknown"
@@ -115,7 +116,7 @@ def _best_class(gallery: Gallery, query: Queries) -> tuple[np.ndarray, np.ndarra
 
 
 def _centroids(gallery: Gallery) -> Float[np.ndarray, "classes dim"]:
-    raw = gallery.distance == "euclidean"
+    raw = keeps_lengths(gallery.distance)
     points = np.asarray(gallery.embeddings if raw else normalize(gallery.embeddings))
     order, sizes = np.argsort(gallery.labels, stable=True), np.bincount(gallery.labels)
     sums = np.add.reduceat(points[np.asarray(order)], np.cumsum(sizes) - sizes, dtype=np.float64)

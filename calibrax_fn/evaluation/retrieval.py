@@ -78,7 +78,7 @@ def retrieval_metrics(
         ks: The K of `recall@K` in the default set of metrics.
         include: The metrics to compute. By default `recall@K`, `r_precision`, `map@r`, `map`,
             `mrr`, `queries` and `skipped`; there are also `precision@K`, `ndcg` and `ndcg@K`.
-        distance: `"cosine"`, `"euclidean"`, `"l2"` or `"l2_squared"`.
+        distance: Any of those of `pairwise_distances`.
         query_groups, gallery_groups: A camera, encounter or sequence for each row. An item with the
             query's label and the query's group is removed from its ranking.
         progress: Whether to show a bar if it takes long.

@@ -1,4 +1,6 @@
-"""Cosine similarity and the four distances, all from inner products."""
+"""Cosine similarity and the distances, all from inner products."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Real
 from calibrax_fn._contract.entry import compiled_entry
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn._contract.types import AnyArray, Function, Precision
+from calibrax_fn.geometry.fused import keeping_rule
 from calibrax_fn.geometry.products import gram, inner_products
 from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
 
@@ -14,12 +17,17 @@ from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
 SIMILARITY = "similarity"
 
 
+def keeps_lengths(measure: str) -> bool:
+    """Whether it is on the raw vectors, and not on unit ones."""
+    return measure.startswith("euclidean")
+
+
 def to_points(
     measure: str, *sets: Float[Array, "_ dim"], where: Bool[Array, "_"] | None = None
 ) -> list[Float[Array, "_ dim"]]:
     """The vectors whose inner products give `measure`. `where` marks the last set's real rows."""
     dtype = working_dtype(*sets)
-    if measure == "euclidean":
+    if keeps_lengths(measure):
         others = [jnp.ones(len(x), bool) for x in sets[:-1]]
         real = None if where is None else jnp.concatenate([*others, where])
         centre = rough_centre(jnp.concatenate([x.astype(dtype) for x in sets]), real)
@@ -44,7 +52,10 @@ def from_products(
     if measure == "l2_squared":
         return squared
     frozen = jax.lax.stop_gradient((squared, size, rows, columns))
-    return _root(squared, _without_cancellation(*frozen, needed))
+    accurate = _without_cancellation(*frozen, needed)
+    if measure == "euclidean_squared":
+        return accurate + (squared - frozen[0])
+    return _root(squared, accurate)
 
 
 def _without_cancellation(
@@ -81,13 +92,23 @@ def _root(squared: Float[Array, "*shape"], accurate: Float[Array, "*shape"]) -> 
 
 @_root.defjvp
 def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    root = _root(*primals)
+    root = keeping_rule(_root)(*primals)
     return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
 
 
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`sqrt(x)`, but 0 with zero gradient where rounding has taken `x` to 0 or below."""
     return _root(x, x)
+
+
+def sine(cos: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`sin θ` from `cos θ`, with a finite gradient at both poles."""
+    return safe_sqrt((1 - cos) * (1 + cos))
+
+
+def cos_of_sum(cos: Float[Array, "*shape"], angle: Any) -> Float[Array, "*shape"]:
+    """`cos(θ + angle)` from `cos θ`."""
+    return cos * jnp.cos(angle) - sine(cos) * jnp.sin(angle)
 
 
 def _matrix(measure: str, a: Array, b: Array | None, precision: Precision) -> Array:
@@ -131,9 +152,9 @@ def pairwise_distances(
 ) -> Float[Array, "rows columns"]:
     """The distance from every row of `a` to every row of `b`, which is `a` if left out.
 
-    `"euclidean"` is on the raw vectors; `"l2"`, `"l2_squared"` and `"cosine"` (`1 − s`) are on unit
-    vectors. The roots stay accurate for close points far from the origin, and have zero gradient
-    where two points coincide.
+    `"euclidean"` and `"euclidean_squared"` are on the raw vectors, and stay accurate for close
+    points far from the origin. `"l2"`, `"l2_squared"` and `"cosine"` (`1 − s`) are on unit vectors.
+    The roots have zero gradient where two points coincide.
 
     >>> cfn.pairwise_distances(jnp.array([[1000.0, 1000.0], [1003.0, 1004.0]])).tolist()
     [[0.0, 5.0], [5.0, 0.0]]

@@ -17,6 +17,15 @@ from jaxtyping import Array, PyTree
 Result: TypeAlias = tuple[Array, PyTree]
 
 
+def keeping_rule(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `custom_jvp` function, for its own rule to call if its body has another derivative.
+
+    When JAX differentiates a `scan`, it replaces such calls by their bodies, so that a second
+    derivative would silently miss the rule. It does not look inside a checkpoint.
+    """
+    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+
+
 def with_fused_gradient(
     value: Callable[[Any], Result],
     value_and_grad: Callable[[Any, Any], tuple[Result, Any]],
@@ -51,7 +60,7 @@ def with_fused_gradient(
 
     def jvp(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Result, Result]:
         moves = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents[0])
-        (result, extras), gradient = sealed(*eqx.partition(primals[0], moves))
+        (result, extras), gradient = keeping_rule(sealed)(*eqx.partition(primals[0], moves))
         pairs = zip(*map(jax.tree.leaves, (gradient, eqx.filter(tangents[0], moves))), strict=True)
         parts = ((g * t).sum(tuple(range(result.ndim, g.ndim))) for g, t in pairs)
         tangent = sum((part.astype(result.dtype) for part in parts), jnp.zeros_like(result))

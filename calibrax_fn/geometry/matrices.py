@@ -54,9 +54,9 @@ def batch_pairs(
     return ScoreMatrix(read, (len(points), len(columns)), rows, (columns, others))
 
 
-def folds_in_half(emb: Embeddings, reference: Reference) -> bool:
-    """Whether `half_of_pairs` applies, and saves more than its three programs cost."""
-    return len(emb) >= _LEAST_TO_FOLD and reference.get("ref_emb") is None
+def worth_folding(matrix: ScoreMatrix) -> bool:
+    """Whether `half_of_pairs` saves more than its three programs cost."""
+    return matrix.shape[0] >= _LEAST_TO_FOLD
 
 
 def half_of_pairs(

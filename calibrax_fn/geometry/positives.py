@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Integer, PyTree
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.fused import with_fused_gradient
+from calibrax_fn.geometry.reductions import first_true, row_pick
 
 Carry = TypeVar("Carry")
 
@@ -57,19 +58,61 @@ def sum_over_positives(
 ) -> Float[Array, "rows"]:
     """For each row, the sum of `term(block, positive, options)` over its positives.
 
-    `options` are scalars or have one entry per row; `term` gets them as `(rows, 1)` columns. It
-    must be finite even for a row whose positive is not `found`.
+    The floats in `options` are scalars, which `term` gets as `(rows, 1)` columns. It must be finite
+    even for a row whose positive is not `found`.
     """
-    height = len(block.scores)
-    options = jax.tree.map(lambda x: jnp.broadcast_to(x, (height,))[:, None], options)
 
+    def for_each_row(x: Array) -> Array:
+        return jnp.broadcast_to(x, (len(block.scores), 1)) if eqx.is_inexact_array(x) else x
+
+    return _fused_sum(term, block, jax.tree.map(for_each_row, options), lambda rows: rows)
+
+
+def sum_over_positives_sharing(
+    term: Callable[[Block, Positive, Any], Float[Array, "rows"]],
+    block: Block,
+    shared: PyTree,
+    by_row: bool,
+) -> Float[Array, "..."]:
+    """`sum_over_positives` of a term that reads arrays common to all rows.
+
+    The rows are added up, unless `by_row`. Then each has a gradient of its own by those arrays, too
+    much to carry. That is left to autodiff, with a trip for each column, most of which do nothing.
+    """
+    if not by_row:
+        return _fused_sum(term, block, shared, jnp.sum)
+    ordinals = jnp.where(block.positive, jnp.cumsum(block.positive, 1, jnp.int32) - 1, -1)
+    trips, (block, shared) = ordinals.max() + 1, varying_like((block, shared), block)
+
+    def terms(ordinal: Array) -> Array:
+        here = ordinals == ordinal
+        column, found = first_true(here)
+        positive = Positive(ordinal, column, found, row_pick(block.scores, column), here)
+        return jnp.where(found, term(block, positive, shared), 0)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def trip(ordinal: Array) -> Array:
+        return jax.lax.cond(
+            ordinal < trips, terms, lambda _: jnp.zeros_like(block.scores[:, 0]), ordinal
+        )
+
+    return jax.lax.map(trip, jnp.arange(ordinals.shape[1], dtype=jnp.int32)).sum(0)
+
+
+def _fused_sum(
+    term: Callable[[Block, Positive, Any], Float[Array, "rows"]],
+    block: Block,
+    options: PyTree,
+    finish: Callable[[Array], Array],
+) -> Array:
     def terms(block: Block, positive: Positive, options: PyTree) -> Array:
         return jnp.where(positive.found, term(block, positive, options), 0)
 
     def value(operands: PyTree) -> tuple[Array, None]:
         block, options = operands
         zeros = jnp.zeros_like(block.scores[:, 0])
-        return fold_positives(lambda sums, p: sums + terms(block, p, options), zeros, block), None
+        sums = fold_positives(lambda sums, p: sums + terms(block, p, options), zeros, block)
+        return finish(sums), None
 
     def value_and_grad(moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, None], PyTree]:
         block, _ = eqx.combine(moving, fixed)
@@ -88,6 +131,6 @@ def sum_over_positives(
 
         zeros = jax.tree.map(jnp.zeros_like, (block.scores[:, 0], moving))
         sums, gradient = fold_positives(step, zeros, block)
-        return (sums, None), gradient
+        return (finish(sums), None), gradient
 
     return with_fused_gradient(value, value_and_grad, varying_like((block, options), block))[0]

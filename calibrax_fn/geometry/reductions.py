@@ -58,6 +58,15 @@ def is_column(columns: Integer[Array, "rows"], width: int) -> Bool[Array, "rows 
     return columns[:, None] == jnp.arange(width, dtype=columns.dtype)[None, :]
 
 
+def first_true(
+    mask: Bool[Array, "rows columns"],
+) -> tuple[Integer[Array, "rows"], Bool[Array, "rows"]]:
+    """Each row's first true column, or 0, and whether it has one. `argmax` would not vectorise."""
+    width = mask.shape[1]
+    column = jnp.where(mask, jnp.arange(width, dtype=jnp.int32)[None, :], width).min(1)
+    return jnp.where(column < width, column, 0), column < width
+
+
 @jax.custom_jvp
 def row_pick(
     values: Float[Array, "rows columns"], columns: Integer[Array, "rows"]
@@ -70,6 +79,19 @@ def row_pick(
 def _row_pick_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
     values, columns = primals
     return row_pick(values, columns), row_sum(tangents[0], is_column(columns, values.shape[1]))
+
+
+@jax.custom_jvp
+def lookup(table: Float[Array, "entries *rest"], index: Integer[Array, "rows"]) -> Array:
+    """`table[index]`. Its gradient is a product, whose order of addition is fixed on any device."""
+    return table.at[index].get(mode="clip")
+
+
+@lookup.defjvp
+def _lookup_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    table, index = primals
+    chosen = is_column(index, len(table)).astype(table.dtype)
+    return lookup(table, index), jnp.tensordot(chosen, tangents[0], 1, precision="highest")
 
 
 @jax.custom_jvp
@@ -98,7 +120,44 @@ def _softmax_parts(logits: Array, where: Array) -> tuple[Array, Array, Array]:
     return peak + jnp.log(total), weights, total
 
 
+def split_softmax(
+    logits: Float[Array, "rows columns"],
+    positive: Bool[Array, "rows columns"],
+    negative: Bool[Array, "rows columns"],
+) -> tuple[Float[Array, "rows columns"], list[Array], list[Array]]:
+    """A softmax over each row's positives and another over its negatives, with one `exp` for both.
+
+    Returns the weights before they are divided, and for each side its peak logit and its sum of
+    weights: `-inf` and 1 if the side is empty.
+    """
+    sides, fixed = (positive, negative), jax.lax.stop_gradient(logits)
+    peaks = [jnp.where(side, fixed, -jnp.inf).max(1) for side in sides]
+    shift = jnp.where(positive, peaks[0][:, None], peaks[1][:, None])
+    weights = jnp.exp(jnp.where(positive | negative, logits - shift, -jnp.inf))
+    totals = [
+        jnp.where(peak == -jnp.inf, 1, row_sum(weights, side))
+        for peak, side in zip(peaks, sides, strict=True)
+    ]
+    return weights, peaks, totals
+
+
+def split_logsumexp(
+    logits: Float[Array, "rows columns"],
+    positive: Bool[Array, "rows columns"],
+    negative: Bool[Array, "rows columns"],
+) -> list[Float[Array, "rows"]]:
+    """`row_logsumexp` of the positives, and of the negatives."""
+    _, peaks, totals = split_softmax(logits, positive, negative)
+    return [peak + jnp.log(total) for peak, total in zip(peaks, totals, strict=True)]
+
+
 def softplus(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`log(1 + exp(x))`, with derivatives that are accurate in both tails and finite at `-inf`."""
     small = jnp.exp(jnp.where(x > 0, -x, x))
     return jnp.where(x > 0, x, 0) + jnp.log1p(small)
+
+
+def logaddexp(a: Float[Array, "*#shape"], b: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
+    """`log(exp(a) + exp(b))`, with zero gradient where both are `-inf`."""
+    high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    return high + jnp.log1p(jnp.exp(low - jnp.where(high == -jnp.inf, 0, high)))

@@ -1,5 +1,6 @@
 """Promoting, masking, normalising and centring rows."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,11 +25,16 @@ def kept_rows(
     return x if where is None else jnp.where(where[:, None], x, 0)
 
 
-def kept_sets(arguments: dict[str, Any]) -> dict[str, Array]:
+def kept_sets(arguments: dict[str, Any]) -> dict[str, Any]:
     """`kept_rows` of the `emb` of a call, and of its `ref_emb` if it has one."""
     sets = {"emb": "where", "ref_emb": "ref_where"}
     given = [name for name in sets if arguments.get(name) is not None]
-    return {name: kept_rows(arguments[name], arguments[sets[name]]) for name in given}
+    return {
+        name: jax.tree.map(
+            functools.partial(kept_rows, where=arguments[sets[name]]), arguments[name]
+        )
+        for name in given
+    }
 
 
 @typechecked

@@ -1,64 +1,33 @@
-"""Average precision with a sigmoid in place of each comparison: per query, or over all pairs."""
-
-from typing import Unpack
+"""Ranks with a sigmoid in place of each comparison: per query, or over all pairs."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
-from calibrax_fn._contract.options import one_of
-from calibrax_fn._contract.types import (
-    Embeddings,
-    Key,
-    Labels,
-    LossValue,
-    PairMask,
-    Precision,
-    Reference,
-    Scalar,
-    Similarity,
-    Size,
-    Where,
-)
+from calibrax_fn._contract.options import one_of, positive
+from calibrax_fn._contract.types import LossValue, Scalar, Size
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import batch_pairs, given_scores
 from calibrax_fn.geometry.positives import Positive, sum_over_positives
 from calibrax_fn.geometry.reductions import mean_of, row_sum
-from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
+from calibrax_fn.losses.entry import Terms, reduce_rows
 from calibrax_fn.losses.global_ranks import global_ap_loss
 from calibrax_fn.losses.negative_drop import exact_rate
-from calibrax_fn.miners.mined import MinedIndices, only_mined
+from calibrax_fn.losses.pair_losses import Pairs, pair_loss, twin
 
 
-def _imprecision(block: Block, positive: Positive, temperature: Array) -> Array:
-    gap = (block.scores - positive.score[:, None]) * (1 / temperature)
-    others = (block.positive | block.negative) & ~positive.here
-    above = jax.nn.sigmoid(jnp.where(others, gap, -jnp.inf))
-    # `R⁻/R`, not `1 − R⁺/R`, which rounds to 0 as the ranking gets good.
-    return row_sum(above, block.negative) / (above.sum(1) + 0.5)
+def _above(
+    block: Block,
+    score: Float[Array, "rows"],
+    among: Bool[Array, "rows columns"],
+    temperature: Array,
+) -> Float[Array, "rows columns"]:
+    """How far each of some entries is ranked above its row's `score`, from 0 to 1."""
+    gap = (block.scores - score[:, None]) * (1 / temperature)
+    return jax.nn.sigmoid(jnp.where(among, gap, -jnp.inf))
 
 
-def _smooth_ap(block: Block, temperature: Array) -> Terms:
-    count = block.positive.sum(1, dtype=block.scores.dtype)
-    return mean_of(sum_over_positives(_imprecision, block, temperature), count), count > 0
-
-
-@loss_function(distance="cosine")
-def smooth_ap_loss(
-    params: None,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    temperature: Scalar = 0.01,
-    chunk_size: Size = 64,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
-) -> LossValue:
+@pair_loss()
+def smooth_ap_loss(pairs: Pairs, *, temperature: Scalar = 0.01, chunk_size: Size = 64) -> LossValue:
     """One minus the smoothed average precision of each query.
 
     Terms are the queries that have a positive: `1 − mean_i(R⁺_i / R_i)` over its positives `i`.
@@ -69,46 +38,27 @@ def smooth_ap_loss(
     >>> round(float(cfn.smooth_ap_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
     0.5
     """
-    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
-    return reduce_rows(_smooth_ap, pairs, reduction, chunk_size, temperature=temperature)
+
+    def imprecision(block: Block, positive: Positive, temperature: Array) -> Array:
+        others = (block.positive | block.negative) & ~positive.here
+        above = _above(block, positive.score, others, temperature)
+        # `R⁻/R`, not `1 − R⁺/R`, which rounds to 0 as the ranking gets good.
+        return row_sum(above, block.negative) / (above.sum(1) + 0.5)
+
+    def terms(block: Block, temperature: Array) -> Terms:
+        count = block.positive.sum(1, dtype=block.scores.dtype)
+        return mean_of(sum_over_positives(imprecision, block, temperature), count), count > 0
+
+    return reduce_rows(terms, pairs.matrix, pairs.reduction, chunk_size, temperature=temperature)
 
 
-@loss_function()
-def smooth_ap_from_similarity(
-    params: None,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
-    *,
-    reduction: str = "mean",
-    temperature: Scalar = 0.01,
-    chunk_size: Size = 64,
-) -> LossValue:
-    """`smooth_ap_loss` with the rows of `similarity` as queries.
-
-    >>> similarity, positive = jnp.array([[0.0, 1.0]]), jnp.array([[True, False]])
-    >>> round(float(cfn.smooth_ap_from_similarity(None, similarity, positive)), 4)
-    0.6667
-    """
-    pairs = given_scores(similarity, positive_mask, valid_mask)
-    return reduce_rows(_smooth_ap, pairs, reduction, chunk_size, temperature=temperature)
-
-
-@loss_function(distance="cosine", reduction=one_of("mean"), negative_drop_rate=exact_rate)
+@pair_loss(reduction=one_of("mean"), negative_drop_rate=exact_rate)
 def gsap_loss(
-    params: None,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
+    pairs: Pairs,
     *,
-    where: Where = None,
-    reduction: str = "mean",
     temperature: Scalar = 0.001,
     negative_drop_rate: Scalar = 0.9,
     chunk_size: Size = 64,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
 ) -> LossValue:
     """One minus the smoothed average precision of all pairs in one list, so one threshold fits all.
 
@@ -121,27 +71,57 @@ def gsap_loss(
     >>> round(float(cfn.gsap_loss(None, emb, labels, negative_drop_rate=0.5)), 4)
     0.5
     """
-    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
-    return global_ap_loss(pairs, jnp.asarray(temperature), negative_drop_rate, int(chunk_size))
+    return global_ap_loss(
+        pairs.matrix, jnp.asarray(temperature), negative_drop_rate, int(chunk_size)
+    )
 
 
-@loss_function(reduction=one_of("mean"), negative_drop_rate=exact_rate)
-def gsap_from_similarity(
-    params: None,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
+_PNP_VARIANTS = {
+    "O": lambda r, alpha, b: r,
+    "Ds": lambda r, alpha, b: jnp.log1p(r),
+    "Dq": lambda r, alpha, b: -jnp.expm1(-alpha * jnp.log1p(r)),
+    "Iu": lambda r, alpha, b: (1 + r) * jnp.log1p(r),
+    "Ib": lambda r, alpha, b: (b * r - jnp.log1p(b * r)) / b**2,
+}
+
+
+@pair_loss(variant=one_of(*_PNP_VARIANTS), alpha=positive, b=positive)
+def pnp_loss(
+    pairs: Pairs,
     *,
-    reduction: str = "mean",
-    temperature: Scalar = 0.001,
-    negative_drop_rate: Scalar = 0.9,
-    chunk_size: Size = 64,
+    temperature: Scalar = 0.01,
+    variant: str = "O",
+    alpha: Scalar = 1.0,
+    b: Scalar = 2.0,
+    include_self: bool = True,
 ) -> LossValue:
-    """`gsap_loss` over the valid entries of `similarity`.
+    """Penalise the negatives that are ranked before a positive.
 
-    >>> similarity, positive = jnp.array([[0.0, 1.0]]), jnp.array([[True, False]])
-    >>> round(float(cfn.gsap_from_similarity(None, similarity, positive)), 4)
-    0.6667
+    Terms are the queries that have a positive: the mean over its positives `i` of `f(R)`, where
+    `R = Σ_n σ((s_n − s_i)/t)`. `variant` chooses `f`: `"O"` is `R`, `"Ds"` `log(1 + R)`, `"Dq"`
+    `1 − (1 + R)^−alpha`, `"Iu"` `(1 + R)·log(1 + R)` and `"Ib"` `(b·R − log(1 + b·R)) / b²`. Within
+    a batch the query is one of its own positives, at `s = 1`, unless `include_self=False`, as in
+    the paper. Li et al., "Rethinking the Optimization of Average Precision", AAAI 2022.
+
+    >>> round(float(cfn.pnp_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), include_self=False)), 4)
+    0.5
     """
-    pairs = given_scores(similarity, positive_mask, valid_mask)
-    return global_ap_loss(pairs, jnp.asarray(temperature), negative_drop_rate, int(chunk_size))
+
+    def penalty(block: Block, score: Array, options: tuple[Array, ...]) -> Array:
+        ahead = _above(block, score, block.negative, options[0]).sum(1, keepdims=True)
+        return _PNP_VARIANTS[variant](ahead, *options[1:])[:, 0]
+
+    def terms(block: Block, options: tuple[Array, ...]) -> Terms:
+        count = block.positive.sum(1, dtype=block.scores.dtype)
+        total = sum_over_positives(lambda block, p, o: penalty(block, p.score, o), block, options)
+        if include_self and pairs.within:
+            own = jnp.where(count > 0, penalty(block, jnp.ones_like(count), options), 0)
+            return (total + own) / (count + 1), count > 0
+        return mean_of(total, count), count > 0
+
+    return reduce_rows(terms, pairs.matrix, pairs.reduction, options=(temperature, alpha, b))
+
+
+smooth_ap_from_similarity = twin(smooth_ap_loss)
+gsap_from_similarity = twin(gsap_loss)
+pnp_from_similarity = twin(pnp_loss, include_self=False)

@@ -22,6 +22,13 @@ def sample_rate(name: str, value: Any) -> Fraction:
     return Fraction(_share(name, value)).limit_denominator(10**7)
 
 
+def per_class_options(arguments: Arguments) -> Arguments:
+    """The options that have been given one value for each class."""
+    return {
+        k: arguments[k] for k in ("margin", "class_weights") if getattr(arguments.get(k), "ndim", 0)
+    }
+
+
 def with_sampled_classes(arguments: Arguments) -> Arguments:
     """The arguments of a loss that change when its table is cut down to the sample.
 
@@ -43,6 +50,4 @@ def with_sampled_classes(arguments: Arguments) -> Arguments:
         return per_class.at[chosen].get(unique_indices=True, indices_are_sorted=True)
 
     changes = {"params": jax.tree.map(cut, table), "labels": jnp.searchsorted(chosen, labels)}
-    if jnp.shape(arguments.get("margin", 0)) == (classes,):
-        changes["margin"] = cut(arguments["margin"])
-    return changes
+    return changes | {name: cut(value) for name, value in per_class_options(arguments).items()}

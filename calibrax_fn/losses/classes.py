@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, PyTree
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
+from calibrax_fn._contract.labels import class_indices
+from calibrax_fn._contract.options import angle
 from calibrax_fn._contract.placement import split_along
-from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Where
+from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Scalar, Where
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix
 from calibrax_fn.geometry.distances import SIMILARITY, from_products, to_points
 from calibrax_fn.geometry.masks import masks_between, members
@@ -27,8 +30,8 @@ class ClassBlock(NamedTuple):
     scores: Float[Array, "rows classes"]
     others: Bool[Array, "rows classes"]  # All but the row's own class; none for a masked row.
     own: Float[Array, "rows"]  # The score of the row's own class.
-    labels: Integer[Array, "rows"]
     kept: Bool[Array, "rows"]
+    anchors: Integer[Array, "rows"]
 
 
 def against_classes(
@@ -38,9 +41,11 @@ def against_classes(
     where: Where,
     measure: str,
     precision: Precision,
+    softness: Scalar | None = None,
 ) -> ScoreMatrix:
     """The batch as rows and the classes as columns: a head's logits, or `measure` to proxies.
 
+    A class scores its best centre or, with `softness`, their mean under a softmax that soft.
     On a mesh each device scores its own classes, so that none needs the whole table.
     """
     table, batch = without_marks(params), members(labels, where)
@@ -55,21 +60,21 @@ def against_classes(
         bias = None
     read = functools.partial(_read_rows, measure, precision)
     shape = len(points), len(table.weight)
-    return ScoreMatrix(
-        read, shape, (points, batch), split_along((centres, bias), 0), by_columns=True
-    )
+    shared = *split_along((centres, bias), 0), softness
+    return ScoreMatrix(read, shape, (points, batch), shared, by_columns=True)
 
 
 def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> ClassBlock:
-    (points, batch), (centres, bias) = rows, shared
+    (points, batch), (centres, bias, softness) = rows, shared
     each = (
         from_products(measure, inner_products(points, c, precision), points, c, batch.kept[:, None])
         for c in centres
     )
-    scores = _best(each, jnp.greater if measure == SIMILARITY else jnp.less)
+    beats = jnp.greater if measure == SIMILARITY else jnp.less
+    scores = _best(each, beats) if softness is None else _soft_best(list(each), softness)
     scores = split_along(scores if bias is None else scores + bias[None, :], 1)
     others = batch.kept[:, None] & ~is_column(batch.labels, scores.shape[1])
-    return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.labels, batch.kept)
+    return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.kept, batch.index)
 
 
 def classes_against(
@@ -98,15 +103,27 @@ def _best(each: Iterable[Array], beats: Callable[[Array, Array], Array]) -> Arra
     return functools.reduce(lambda a, b: jnp.where(beats(b, a) | jnp.isnan(b), b, a), each)
 
 
-def _public(function: Function) -> Function:
+def _soft_best(each: list[Array], temperature: Array) -> Array:
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, each))
+    weights = [jnp.exp((s - peak) * (1 / temperature)) for s in each]
+    return peak + sum(w * (s - peak) for w, s in zip(weights, each, strict=True)) / sum(weights)
+
+
+def on_table(function: Function) -> Function:
+    """Make public a function of a table of classes, embeddings and perhaps their labels."""
+
     def prepare(arguments: Arguments) -> Arguments:
-        check_width(unfreeze(arguments["params"]), arguments["emb"])
-        return {}
+        table = unfreeze(arguments["params"])
+        check_width(table, arguments["emb"])
+        given = [name for name in arguments if name == "labels"]
+        return {name: class_indices(arguments[name], len(table.weight), None) for name in given}
 
-    return compiled_entry(function, prepare=prepare, run=lambda f, a: f(**a), checks={})
+    return compiled_entry(
+        function, prepare=prepare, run=lambda f, a: f(**a), checks={"max_angle": angle}
+    )
 
 
-@_public
+@on_table
 def class_logits(
     params: Proxies | LinearHead | Frozen, emb: Embeddings, *, precision: Precision = "highest"
 ) -> Float[Array, "batch classes"]:

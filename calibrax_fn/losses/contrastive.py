@@ -1,53 +1,23 @@
-"""Losses with one term for each pair: the contrastive hinge and the sigmoid loss."""
-
-from typing import Unpack
+"""Losses with one term for each pair."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from calibrax_fn._contract.types import (
-    Embeddings,
-    Key,
-    Labels,
-    LossValue,
-    PairMask,
-    Precision,
-    Reference,
-    Scalar,
-    Similarity,
-    Where,
-)
+from calibrax_fn._contract.options import non_negative, one_of
+from calibrax_fn._contract.types import LossValue, Scalar
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import batch_pairs, folds_in_half, given_scores, half_of_pairs
+from calibrax_fn.geometry.matrices import half_of_pairs, worth_folding
 from calibrax_fn.geometry.reductions import row_sum, softplus
-from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
+from calibrax_fn.losses.entry import Terms, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
+from calibrax_fn.losses.pair_losses import Pairs, pair_loss, twin
 from calibrax_fn.losses.params import LogitScale
-from calibrax_fn.miners.mined import MinedIndices, only_mined
 
 
-def _contrastive(block: Block, margin: Array, share: float = 1.0) -> Terms:
-    d, valid = block.scores, block.positive | block.negative
-    gap = jnp.where(block.positive, d, jax.nn.relu(margin - d))
-    return share * row_sum(jnp.square(gap), valid), share * valid.sum(1, dtype=d.dtype)
-
-
-@loss_function(distance="euclidean")
-def contrastive_loss(
-    params: None,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    margin: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
-) -> LossValue:
+@pair_loss("euclidean", unordered=True)
+def contrastive_loss(pairs: Pairs, *, margin: Scalar = 1.0) -> LossValue:
     """Pull a class together, and push other classes out to `margin`.
 
     Terms are the unordered pairs: `d²` for the same class, else `max(0, margin − d)²`, where `d` is
@@ -58,54 +28,18 @@ def contrastive_loss(
     >>> float(cfn.contrastive_loss(None, emb, labels, reduction="sum"))
     4.25
     """
-    pairs = batch_pairs(emb, labels, where, "euclidean", precision, reference)
-    unordered = reference.get("ref_emb") is None
-    pairs = only_mined(pairs, mined, unordered=unordered)
-    return reduce_rows(
-        _contrastive, pairs, reduction, margin=margin, share=0.5 if unordered else 1.0
-    )
+    share = 0.5 if pairs.within else 1.0
+
+    def terms(block: Block, margin: Array) -> Terms:
+        d, valid = block.scores, block.positive | block.negative
+        gap = jnp.where(block.positive, d, jax.nn.relu(margin - d))
+        return share * row_sum(jnp.square(gap), valid), share * valid.sum(1, dtype=d.dtype)
+
+    return reduce_rows(terms, pairs.matrix, pairs.reduction, margin=margin)
 
 
-@loss_function()
-def contrastive_from_similarity(
-    params: None,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
-    *,
-    reduction: str = "mean",
-    margin: Scalar = 1.0,
-) -> LossValue:
-    """`contrastive_loss` on the distances `1 − similarity`, with a term for each valid entry.
-
-    >>> similarity, positive = jnp.array([[0.5, 0.5]]), jnp.array([[True, False]])
-    >>> float(cfn.contrastive_from_similarity(None, similarity, positive))
-    0.25
-    """
-    pairs = given_scores(1 - similarity, positive_mask, valid_mask)
-    return reduce_rows(_contrastive, pairs, reduction, margin=margin)
-
-
-def _siglip(block: Block, params: LogitScale) -> Terms:
-    params = params if params.learnable else jax.lax.stop_gradient(params)
-    logits = jnp.exp(params.log_scale) * block.scores + params.bias
-    valid = block.positive | block.negative
-    return row_sum(softplus(jnp.where(block.positive, -logits, logits)), valid), valid.any(1)
-
-
-@loss_function(distance="cosine")
-def siglip_loss(
-    params: LogitScale | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
-) -> LossValue:
+@pair_loss()
+def siglip_loss(pairs: Pairs, params: LogitScale | Frozen) -> LossValue:
     """Classify every pair as same or different, with a learned scale and bias.
 
     Terms are the queries that have a valid pair: the sum over its pairs of
@@ -116,31 +50,52 @@ def siglip_loss(
     >>> round(float(cfn.siglip_loss(cfn.init_logit_scale(), emb, labels)), 4)
     0.6931
     """
-    if reduction != "none" and mined is None and folds_in_half(emb, reference):
-        parts = half_of_pairs(emb, labels, where, SIMILARITY, precision)
-        total = sum(
-            times * reduce_rows(_siglip, part, "sum", params=params) for times, part in parts
-        )
-        queries = jnp.sum(len(emb) if where is None else where, dtype=emb.dtype)
-        return jnp.asarray(total) / (jnp.maximum(queries, 1) if reduction == "mean" else 1)
-    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
-    return reduce_rows(_siglip, pairs, reduction, params=params)
+
+    def terms(block: Block, params: LogitScale) -> Terms:
+        logits = jnp.exp(params.log_scale) * block.scores + params.bias
+        valid = block.positive | block.negative
+        return row_sum(softplus(jnp.where(block.positive, -logits, logits)), valid), valid.any(1)
+
+    symmetric = pairs.within and pairs.mined is None and pairs.reduction != "none"
+    if pairs.batch is None or not (symmetric and worth_folding(pairs.matrix)):
+        return reduce_rows(terms, pairs.matrix, pairs.reduction, params=params)
+    emb, labels, where, precision, _ = pairs.batch
+    parts = half_of_pairs(emb, labels, where, SIMILARITY, precision)
+    total = sum(times * reduce_rows(terms, part, "sum", params=params) for times, part in parts)
+    queries = jnp.sum(len(emb) if where is None else where, dtype=emb.dtype)
+    return jnp.asarray(total) / (jnp.maximum(queries, 1) if pairs.reduction == "mean" else 1)
 
 
-@loss_function()
-def siglip_from_similarity(
-    params: LogitScale | Frozen,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
+@pair_loss(reduction=one_of("mean"), pos_weight=non_negative, neg_weight=non_negative)
+def threshold_consistent_margin_loss(
+    pairs: Pairs,
     *,
-    reduction: str = "mean",
+    pos_margin: Scalar = 0.9,
+    neg_margin: Scalar = 0.5,
+    pos_weight: Scalar = 1.0,
+    neg_weight: Scalar = 1.0,
 ) -> LossValue:
-    """`siglip_loss` with the rows of `similarity` as queries.
+    """Hold all classes to the same two cosines, so that one threshold suits them all.
 
-    >>> params, matches = cfn.init_logit_scale(), jnp.eye(2, dtype=bool)
-    >>> round(float(cfn.siglip_from_similarity(params, jnp.eye(2), matches)), 4)
-    0.6932
+    `pos_weight` times the mean of `pos_margin − s` over the positive pairs at or below that margin,
+    plus `neg_weight` times the mean of `s − neg_margin` over the negative pairs at or above theirs.
+    It is a regulariser, to be combined with another loss. `reduction` must be `"mean"`.
+    Zhang et al., "Threshold-Consistent Margin Loss for Open-World Deep Metric Learning", ICLR 2024.
+
+    >>> round(float(cfn.threshold_consistent_margin_loss(None, jnp.eye(2), jnp.array([0, 0]))), 4)
+    0.9
     """
-    pairs = given_scores(similarity, positive_mask, valid_mask)
-    return reduce_rows(_siglip, pairs, reduction, params=params)
+
+    def hard_pairs(block: Block, margin: Array, positive: bool) -> Terms:
+        excess = margin - block.scores if positive else block.scores - margin
+        hard = (block.positive if positive else block.negative) & (excess >= 0)
+        return row_sum(excess, hard), hard.sum(1)
+
+    pull = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=pos_margin, positive=True)
+    push = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=neg_margin, positive=False)
+    return pos_weight * pull + neg_weight * push
+
+
+contrastive_from_similarity = twin(contrastive_loss)
+siglip_from_similarity = twin(siglip_loss)
+threshold_consistent_margin_from_similarity = twin(threshold_consistent_margin_loss)

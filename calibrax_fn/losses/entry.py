@@ -1,7 +1,8 @@
 """The guarantees that all losses share, so that the body of each is only its formula."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from typing import Any
 
 import equinox as eqx
@@ -9,18 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from calibrax_fn._contract.entry import Arguments, compiled_entry
+from calibrax_fn._contract.entry import Arguments, compiled_entry, spelled_out
 from calibrax_fn._contract.labels import class_indices, comparable_labels
 from calibrax_fn._contract.options import Check, is_traced
 from calibrax_fn._contract.types import Function, LossValue
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks, sum_blocks
 from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.geometry.vectors import kept_rows, kept_sets, working_dtype
-from calibrax_fn.losses.class_sampling import sample_rate, with_sampled_classes
+from calibrax_fn.losses.class_sampling import per_class_options, sample_rate, with_sampled_classes
 from calibrax_fn.losses.freezing import unfreeze, without_marks
-from calibrax_fn.losses.params import LinearHead, Proxies
+from calibrax_fn.losses.params import LinearHead, Proxies, is_table, table_sizes
 from calibrax_fn.losses.traits import traits_of, with_traits
-from calibrax_fn.miners.mined import named_rows
+from calibrax_fn.miners.mined import MinedIndices, named_rows
 
 # For each row of a block: the sum of its terms, and how many they are.
 Terms = tuple[Float[Array, "rows"], Array]
@@ -52,6 +53,30 @@ def loss_function(
     return decorate
 
 
+def joined(
+    shell: Callable[..., Any],
+    formula: Callable[..., Any],
+    without: Collection[str] = (),
+) -> Callable[..., Any]:
+    """The function `shell`, under the name and with the hyperparameters of `formula`.
+
+    Args:
+        shell: Has the arguments that a family of losses shares, and takes the rest as `**options`.
+        formula: Takes what the shell has built, `params` if the loss has any, and its keywords.
+        without: Keywords of either that the loss does not have.
+    """
+    ours, theirs = spelled_out(inspect.signature(shell)), inspect.signature(formula)
+    first, *shared = ours.parameters.values()
+    first = theirs.parameters.get("params", first)
+    own = [p for p in theirs.parameters.values() if p.kind is p.KEYWORD_ONLY]
+    place = [p.name for p in shared].index("reduction") + 1
+    listed = [p for p in [first, *shared[:place], *own, *shared[place:]] if p.name not in without]
+    result = Any if "has_aux" in theirs.parameters else LossValue
+    function = functools.update_wrapper(shell, formula)
+    vars(function)["__signature__"] = inspect.Signature(listed, return_annotation=result)
+    return function
+
+
 def reduce_rows(
     formula: Callable[..., Terms],
     matrix: ScoreMatrix,
@@ -63,16 +88,22 @@ def reduce_rows(
 
     The formula must give 0 for a row with no valid pair, and take all traced values as options.
     """
+    traced, static = eqx.partition(options, eqx.is_array)
 
-    def terms(block: Block, options: Arguments) -> Terms:
-        return formula(block, **options)
+    def terms(block: Block, traced: Arguments) -> Terms:
+        return formula(block, **eqx.combine(traced, static))
 
     if 0 in matrix.shape:
-        return jnp.zeros(matrix.shape[0] if reduction == "none" else (), _dtype_of(matrix))
+        return no_terms(matrix, reduction)
     if reduction == "none":
-        return map_blocks(terms, matrix, options, chunk_size)[0]
-    total, count = sum_blocks(terms, matrix, options, chunk_size)
+        return map_blocks(terms, matrix, traced, chunk_size)[0]
+    total, count = sum_blocks(terms, matrix, traced, chunk_size)
     return total if reduction == "sum" else mean_of(total, count)
+
+
+def no_terms(matrix: ScoreMatrix, reduction: str) -> LossValue:
+    """The loss of an empty matrix."""
+    return jnp.zeros(matrix.shape[0] if reduction == "none" else (), _dtype_of(matrix))
 
 
 def _dtype_of(tree: Any) -> Any:
@@ -93,43 +124,57 @@ def check_width(table: Proxies | LinearHead, emb: Any) -> None:
 
 def _prepare(arguments: Arguments) -> Arguments:
     mined = arguments.get("mined")
-    if mined is not None and not is_traced(mined.overflow) and mined.overflow:
+    if isinstance(mined, MinedIndices) and not is_traced(mined.overflow) and mined.overflow:
         raise ValueError(
             "An anchor has more positives than the miner has room for: raise `max_positives`."
         )
-    if "labels" not in arguments:
+    if arguments.get("labels") is None:
         return {}
-    table, labels = unfreeze(arguments["params"]), arguments["labels"]
-    if not isinstance(table, Proxies | LinearHead):
-        return comparable_labels(arguments)
-    check_width(table, arguments["emb"])
-    return {"labels": class_indices(labels, len(table.weight), arguments["where"])}
+    table = unfreeze(arguments["params"])
+    if is_table(table):
+        check_width(table, arguments["emb"])
+    comparable = comparable_labels(arguments)
+    if not (sizes := table_sizes(table)):
+        return comparable
+    for name, values in per_class_options(arguments).items():
+        if len(values) != sizes[0]:
+            raise ValueError(
+                f"`{name}` has {len(values)} values, but there are {sizes[0]} classes."
+            )
+    masks = {"labels": "where", "ref_labels": "ref_where"}
+    return {k: class_indices(arguments[k], sizes[0], arguments[masks[k]]) for k in comparable}
 
 
-def _run(function: Callable[..., Array], arguments: Arguments) -> Array:
+def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
     data = "emb" if "emb" in arguments else "similarity"
     where, mined = arguments.get("where"), arguments.get("mined")
     sets = kept_sets(arguments) or {data: kept_rows(arguments[data], None)}
     if arguments.get("valid_mask") is not None:
         sets[data] = jnp.where(arguments["valid_mask"], sets[data], 0)
     params = without_marks(arguments["params"])
+    params = params if getattr(params, "learnable", True) else jax.lax.stop_gradient(params)
     dtype = _dtype_of((sets, params))
     floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | sets
     floats, params = jax.tree.map(lambda a: a.astype(dtype), (floats, params))
     arguments = arguments | floats | {"params": params}
 
-    good = [jnp.isfinite(value).all() for value in floats.values()]
-    if mined is not None:
+    good = [jnp.isfinite(value).all() for value in jax.tree.leaves(floats)]
+    if isinstance(mined, MinedIndices):
         good.append(~mined.overflow)
-    if isinstance(params, Proxies | LinearHead):
+    if data == "emb" and table_sizes(params):
+        good.append(jnp.all(arguments["labels"] >= 0, where=where))
+    if is_table(params):
         size = len(sets[data])
         kept = jnp.ones(size, bool) if where is None else where
-        good.append((~kept | (arguments["labels"] >= 0)).all())
         arguments["where"] = kept if mined is None else kept & named_rows(mined, size)
         arguments |= with_sampled_classes(arguments)
 
     # A factor reaches the gradient too, which a `where` on the result would not. The one on the
     # data covers rows that the formula's own selects cut off.
     factor = jnp.where(functools.reduce(jnp.logical_and, good), 1, jnp.nan).astype(dtype)
-    value = function(**arguments | {data: arguments[data] * factor}) * factor
-    return jnp.where(where, value, 0) if value.ndim and where is not None else value
+    result = function(**arguments | {data: jax.tree.map(lambda x: x * factor, arguments[data])})
+    value, *aux = result if arguments.get("has_aux") else [result]
+    value = (
+        jnp.where(where, value * factor, 0) if value.ndim and where is not None else value * factor
+    )
+    return (value, *aux) if aux else value

@@ -30,7 +30,7 @@ def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[
 
     The miner uses the loss's distance unless it was given one, and replaces the loss's `mining`.
     Pair losses read a triplet as the pairs `(a, p)` and `(a, n)`; losses over classes keep the rows
-    that any triplet names. Your own loss fits if it declares the keyword `mined`.
+    that any triplet or pair names. Your own loss fits if it declares the keyword `mined`.
 
     >>> loss = cfn.mined_loss(cfn.triplet_margin_loss, cfn.mine_batch_hard)
     >>> emb, labels = jnp.array([[0.0], [2.0], [3.0], [9.0]]), jnp.array([0, 0, 1, 2])

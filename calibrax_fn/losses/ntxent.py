@@ -1,32 +1,27 @@
-"""Softmax over an anchor's pairs: NT-Xent, also known as InfoNCE and SupCon."""
+"""A softmax that picks an anchor's positives out of its pairs."""
 
-from typing import Unpack
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from calibrax_fn._contract.types import (
-    Embeddings,
-    Key,
-    Labels,
-    LossValue,
-    PairMask,
-    Precision,
-    Reference,
-    Scalar,
-    Similarity,
-    Where,
-)
+from calibrax_fn._contract.options import angle
+from calibrax_fn._contract.types import Scalar
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.distances import SIMILARITY
-from calibrax_fn.geometry.matrices import batch_pairs, given_scores
-from calibrax_fn.geometry.reductions import mean_of, row_logsumexp, row_sum, softplus
-from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
-from calibrax_fn.miners.mined import MinedIndices, only_mined
+from calibrax_fn.geometry.distances import cos_of_sum
+from calibrax_fn.geometry.reductions import (
+    mean_of,
+    row_logsumexp,
+    row_sum,
+    softplus,
+    split_logsumexp,
+)
+from calibrax_fn.losses.entry import Terms
+from calibrax_fn.losses.pair_losses import by_rows, pair_loss, twin
 
 
-def _per_anchor(block: Block, temperature: Array) -> Terms:
+def _against_all(block: Block, temperature: Scalar) -> Terms:
     valid = block.positive | block.negative
     # With the best score at 0, a low temperature cannot cancel a small loss away.
     best = jnp.where(valid, jax.lax.stop_gradient(block.scores), -jnp.inf).max(1, keepdims=True)
@@ -36,27 +31,21 @@ def _per_anchor(block: Block, temperature: Array) -> Terms:
     return jnp.log(total) - mean_of(row_sum(logits, block.positive), count), count > 0
 
 
-def _per_pair(block: Block, temperature: Array) -> Terms:
-    logits = block.scores / temperature
-    negatives = row_logsumexp(logits, block.negative)
-    return row_sum(softplus(negatives[:, None] - logits), block.positive), block.positive.sum(1)
+def against_negatives(
+    block: Block,
+    as_positive: Float[Array, "rows columns"],
+    as_negative: Float[Array, "rows columns"],
+) -> Terms:
+    """A term for each positive pair: the cross-entropy of its logit among the row's negatives'."""
+    negatives = row_logsumexp(as_negative, block.negative)
+    return row_sum(softplus(negatives[:, None] - as_positive), block.positive), block.positive.sum(
+        1
+    )
 
 
-@loss_function(distance="cosine")
-def ntxent_loss(
-    params: None,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    temperature: Scalar = 0.5,
-    negatives_only: bool = False,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
-) -> LossValue:
+@pair_loss()
+@by_rows
+def ntxent_loss(block: Block, *, temperature: Scalar = 0.5, negatives_only: bool = False) -> Terms:
     """Pick an anchor's positives out of the batch with a softmax over cosine similarities.
 
     Terms are the anchors that have a positive: the mean over its positives `p` of
@@ -68,25 +57,15 @@ def ntxent_loss(
     >>> round(float(cfn.ntxent_loss(None, emb, labels)), 4)
     0.1269
     """
-    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
-    formula = _per_pair if negatives_only else _per_anchor
-    return reduce_rows(formula, pairs, reduction, temperature=temperature)
+    if not negatives_only:
+        return _against_all(block, temperature)
+    logits = block.scores / temperature
+    return against_negatives(block, logits, logits)
 
 
-@loss_function(distance="cosine")
-def supcon_loss(
-    params: None,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    temperature: Scalar = 0.1,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-    **reference: Unpack[Reference],
-) -> LossValue:
+@pair_loss()
+@by_rows
+def supcon_loss(block: Block, *, temperature: Scalar = 0.1) -> Terms:
     """The default form of `ntxent_loss`, at the temperature that is usual with labels.
 
     Khosla et al., "Supervised Contrastive Learning", NeurIPS 2020.
@@ -94,45 +73,45 @@ def supcon_loss(
     >>> round(float(cfn.supcon_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
     0.6931
     """
-    pairs = only_mined(batch_pairs(emb, labels, where, SIMILARITY, precision, reference), mined)
-    return reduce_rows(_per_anchor, pairs, reduction, temperature=temperature)
+    return _against_all(block, temperature)
 
 
-@loss_function()
-def ntxent_from_similarity(
-    params: None,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
-    *,
-    reduction: str = "mean",
-    temperature: Scalar = 0.5,
-    negatives_only: bool = False,
-) -> LossValue:
-    """`ntxent_loss` with the rows of `similarity` as anchors. The diagonal is kept.
+@pair_loss(margin=angle)
+@by_rows
+def tuplet_margin_loss(
+    block: Block, *, margin: Scalar = math.radians(5.73), scale: Scalar = 64.0
+) -> Terms:
+    """A softmax against the negatives, with slack so that the hardest of them do not dominate.
 
-    >>> round(float(cfn.ntxent_from_similarity(None, jnp.eye(2), jnp.eye(2, dtype=bool))), 4)
-    0.1269
-    """
-    pairs = given_scores(similarity, positive_mask, valid_mask)
-    formula = _per_pair if negatives_only else _per_anchor
-    return reduce_rows(formula, pairs, reduction, temperature=temperature)
+    Terms are the positive pairs: `log(1 + Σ_n exp(scale·(s_an − cos(θ_ap − margin))))`. `margin` is
+    in radians. Yu and Tao, "Deep Metric Learning with Tuplet Margin Loss", ICCV 2019.
 
-
-@loss_function()
-def supcon_from_similarity(
-    params: None,
-    similarity: Similarity,
-    positive_mask: PairMask,
-    valid_mask: PairMask | None = None,
-    *,
-    reduction: str = "mean",
-    temperature: Scalar = 0.1,
-) -> LossValue:
-    """`supcon_loss` with the rows of `similarity` as anchors. The diagonal is kept.
-
-    >>> round(float(cfn.supcon_from_similarity(None, jnp.ones((2, 2)), jnp.eye(2, dtype=bool))), 4)
+    >>> round(float(cfn.tuplet_margin_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), margin=0)), 4)
     0.6931
     """
-    pairs = given_scores(similarity, positive_mask, valid_mask)
-    return reduce_rows(_per_anchor, pairs, reduction, temperature=temperature)
+    return against_negatives(block, scale * cos_of_sum(block.scores, -margin), scale * block.scores)
+
+
+@pair_loss("l2_squared", any_distance=True)
+@by_rows
+def nca_loss(block: Block, *, scale: Scalar = 1.0, log: bool = True) -> Terms:
+    """Make it likely that a neighbour, drawn by a softmax over `−scale·d`, is of the same class.
+
+    Terms are the anchors that have a positive: `−log p`, or `1 − p` with `log=False`, where
+    `p = Σ_p exp(−scale·d_ap) / Σ_{k≠a} exp(−scale·d_ak)`. The paper's first objective is
+    `log=False, distance="euclidean_squared"`. Goldberger et al., "Neighbourhood Components
+    Analysis", NeurIPS 2004.
+
+    >>> round(float(cfn.nca_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), log=False)), 4)
+    0.5
+    """
+    same, other = split_logsumexp(-scale * block.scores, block.positive, block.negative)
+    counted = same != -jnp.inf
+    odds = jnp.where(counted, other - jnp.where(counted, same, 0), -jnp.inf)
+    return softplus(odds) if log else jax.nn.sigmoid(odds), counted
+
+
+ntxent_from_similarity = twin(ntxent_loss)
+supcon_from_similarity = twin(supcon_loss)
+tuplet_margin_from_similarity = twin(tuplet_margin_loss)
+nca_from_similarity = twin(nca_loss)

@@ -1,5 +1,6 @@
 """What losses learn."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -33,16 +34,33 @@ class LogitScale(eqx.Module):
     learnable: bool = eqx.field(static=True, default=True)
 
 
+class Boundary(eqx.Module):
+    """The distance that parts positives from negatives in `margin_loss`: one, or one per class."""
+
+    beta: Float[Array, "*classes"] = trained_if(lambda self: self.learnable)
+    learnable: bool = eqx.field(static=True, default=True)
+
+
+class RunningHistogram(eqx.Module):
+    """The share of recent triplets at each value of `d_ap − d_an`. It is state, and not trained."""
+
+    mass: Float[Array, "bins"] = trained_if(lambda _: False)
+
+
 def is_table(node: Any) -> bool:
-    """Whether a node of a pytree has one entry for each class."""
+    """Whether a node of a pytree has one vector for each class."""
     return isinstance(node, Proxies | LinearHead)
 
 
-def table_sizes(params: Any) -> list[int]:
-    """The number of classes in each table that `params` holds."""
-    return [
-        len(node.weight) for node in jax.tree.leaves(params, is_leaf=is_table) if is_table(node)
-    ]
+def is_per_class(node: Any) -> bool:
+    """Whether a node of a pytree has any entry for each class."""
+    return is_table(node) or (isinstance(node, Boundary) and jnp.ndim(node.beta) > 0)
+
+
+def table_sizes(params: Any, counts: Callable[[Any], bool] = is_per_class) -> list[int]:
+    """The number of classes in each such node that `params` holds."""
+    nodes = filter(counts, jax.tree.leaves(params, is_leaf=counts))
+    return [len(jax.tree.leaves(node)[0]) for node in nodes]
 
 
 @typechecked
@@ -96,6 +114,29 @@ def init_logit_scale(
     return LogitScale(log_scale, jnp.asarray(options.finite("bias", bias), float), learnable)
 
 
+@typechecked
+def init_boundary(
+    beta: Scalar = 1.2, *, num_classes: Size | None = None, learnable: bool = True
+) -> Boundary:
+    """The boundary of `margin_loss`. With `num_classes`, an anchor uses that of its own class.
+
+    >>> cfn.init_boundary(num_classes=10).beta.shape
+    (10,)
+    """
+    shape = () if num_classes is None else options.size("num_classes", num_classes)
+    return Boundary(jnp.full(shape, options.finite("beta", beta), float), learnable)
+
+
+@typechecked
+def init_running_histogram(num_bins: Size = 10) -> RunningHistogram:
+    """An empty histogram for `dynamic_soft_margin_loss`.
+
+    >>> cfn.init_running_histogram().mass.shape
+    (10,)
+    """
+    return RunningHistogram(jnp.zeros(options.at_least(2)("num_bins", num_bins)))
+
+
 def _table_shape(num_classes: Size, embedding_dim: Size) -> tuple[int, int]:
     return options.size("num_classes", num_classes), options.size("embedding_dim", embedding_dim)
 
@@ -116,3 +157,5 @@ _SOME: Any = 0.0
 _register_for_export(Proxies(_SOME))
 _register_for_export(LinearHead(_SOME, _SOME))
 _register_for_export(LogitScale(_SOME, _SOME, True), LogitScale(_SOME, _SOME, False))
+_register_for_export(Boundary(_SOME, True), Boundary(_SOME, False))
+_register_for_export(RunningHistogram(_SOME))

@@ -1,42 +1,27 @@
 """Pair losses in which a learned proxy stands in for each class."""
 
-import functools
-
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from calibrax_fn._contract.options import one_of
-from calibrax_fn._contract.types import Embeddings, Key, Labels, LossValue, Precision, Scalar, Where
+from calibrax_fn._contract.types import LossValue, Scalar
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.reductions import mean_of, row_logsumexp, softplus
-from calibrax_fn.losses.classes import ClassBlock, against_classes, classes_against
-from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
+from calibrax_fn.geometry.reductions import mean_of, softplus, split_logsumexp
+from calibrax_fn.losses.class_losses import Labelled, class_loss, cross_entropy
+from calibrax_fn.losses.classes import classes_against
+from calibrax_fn.losses.entry import Terms, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
 from calibrax_fn.losses.params import Proxies
-from calibrax_fn.miners.mined import MinedIndices
 
 
-def _proxy_nca(include_positive: bool, block: ClassBlock, scale: Array) -> Terms:
-    odds = row_logsumexp(-scale * block.scores, block.others) + scale * block.own
-    counted = odds != -jnp.inf
-    return softplus(odds) if include_positive else jnp.where(counted, odds, 0), counted
-
-
-@loss_function(pairwise=False)
+@class_loss(None, is_cross_entropy=False)
 def proxy_nca_loss(
+    batch: Labelled,
     params: Proxies | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
     *,
-    where: Where = None,
-    reduction: str = "mean",
     scale: Scalar = 1.0,
     distance: str = "l2",
     include_positive: bool = False,
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
 ) -> LossValue:
     """Bring each row nearer to its own proxy than to the others.
 
@@ -48,31 +33,12 @@ def proxy_nca_loss(
     >>> round(float(cfn.proxy_nca_loss(proxies, emb, jnp.array([0]))), 4)
     -1.4142
     """
-    distances = against_classes(params, emb, labels, where, distance, precision)
-    formula = functools.partial(_proxy_nca, include_positive)
-    return reduce_rows(formula, distances, reduction, scale=scale)
+    return cross_entropy(batch, params, -scale, measure=distance, include_own=include_positive)
 
 
-def _proxy_anchor(block: Block, margin: Array, scale: Array, present: Array, classes: int) -> Terms:
-    pull = softplus(row_logsumexp(-scale * (block.scores - margin), block.positive))
-    push = softplus(row_logsumexp(scale * (block.scores + margin), block.negative))
-    return mean_of(pull, present) + push / classes, jnp.zeros_like(pull)
-
-
-@loss_function(distance="cosine", pairwise=False, reduction=one_of("mean"))
+@class_loss(is_cross_entropy=False, reduction=one_of("mean"))
 def proxy_anchor_loss(
-    params: Proxies | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    margin: Scalar = 0.1,
-    scale: Scalar = 32.0,
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
+    batch: Labelled, params: Proxies | Frozen, *, margin: Scalar = 0.1, scale: Scalar = 32.0
 ) -> LossValue:
     """Let each proxy pull in the rows of its class and push away the rest, hardest first.
 
@@ -84,9 +50,15 @@ def proxy_anchor_loss(
     >>> round(float(cfn.proxy_anchor_loss(proxies, emb, jnp.array([0]))), 4)
     1.62
     """
+    emb, labels, where, _, precision, *_ = batch
     cosines = classes_against(params, emb, labels, where, precision)
     classes = cosines.shape[0]
+
+    def terms(block: Block, margin: Array, scale: Array, present: Array) -> Terms:
+        logits = scale * (jnp.where(block.positive, -block.scores, block.scores) + margin)
+        pull, push = map(softplus, split_logsumexp(logits, block.positive, block.negative))
+        return mean_of(pull, present) + push / classes, jnp.zeros_like(pull)
+
     seen = jnp.where(True if where is None else where, labels, classes)
     present = jnp.zeros(classes, emb.dtype).at[seen].set(1, mode="drop").sum()
-    formula = functools.partial(_proxy_anchor, classes=classes)
-    return reduce_rows(formula, cosines, "sum", margin=margin, scale=scale, present=present)
+    return reduce_rows(terms, cosines, "sum", margin=margin, scale=scale, present=present)

@@ -1,89 +1,63 @@
 """Cross-entropy over classes, plain or with a margin on the row's own class."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Real
 
-from calibrax_fn._contract.options import angle
-from calibrax_fn._contract.types import (
-    AnyArray,
-    Embeddings,
-    Key,
-    Labels,
-    LossValue,
-    Precision,
-    Scalar,
-    Where,
-)
-from calibrax_fn.geometry.distances import SIMILARITY, safe_sqrt
-from calibrax_fn.geometry.reductions import row_logsumexp, row_pick, softplus
-from calibrax_fn.losses.classes import ClassBlock, against_classes
-from calibrax_fn.losses.entry import Terms, loss_function, reduce_rows
+from calibrax_fn._contract.options import angle, non_negative, number, unless_zero
+from calibrax_fn._contract.types import AnyArray, LossValue, Scalar
+from calibrax_fn.geometry.distances import cos_of_sum, safe_sqrt, sine
+from calibrax_fn.geometry.vectors import normalize
+from calibrax_fn.losses.class_losses import Labelled, class_loss, cross_entropy, of_own_class
 from calibrax_fn.losses.freezing import Frozen, unfreeze
 from calibrax_fn.losses.params import LinearHead, Proxies
-from calibrax_fn.miners.mined import MinedIndices
 
 
-def _cross_entropy(block: ClassBlock, own: Float[Array, "rows"], scale: Array | float) -> Terms:
-    # `log(1 + Σ_others / own)`: the margin touches one score per row, and a small loss keeps its
-    # digits. A masked row has no others, so it gives 0.
-    others = row_logsumexp(scale * block.scores, block.others)
-    return softplus(others - scale * own), block.kept
+def _lowered(cos: Array, margin: Array) -> Array:
+    return cos - margin
 
 
-def _softmax(block: ClassBlock) -> Terms:
-    return _cross_entropy(block, block.own, 1.0)
+def _rotated(cos: Array, margin: Array) -> Array:
+    return jnp.where(
+        cos >= -jnp.cos(margin), cos_of_sum(cos, margin), cos - margin * jnp.sin(margin)
+    )
 
 
-def _cosface(block: ClassBlock, margin: Array, scale: Array) -> Terms:
-    return _cross_entropy(block, block.own - margin, scale)
+def _multiplied(cos: Array, margin: Array, annealing: Array) -> Array:
+    turned = margin * jnp.arctan2(sine(cos), cos)
+    k = jnp.floor(jax.lax.stop_gradient(turned) / jnp.pi)
+    return (jnp.cos(turned - k * jnp.pi) - 2 * k + annealing * cos) / (1 + annealing)
 
 
-def _arcface(block: ClassBlock, margin: Array, scale: Array) -> Terms:
-    if margin.ndim:
-        margin = row_pick(jnp.broadcast_to(margin, block.scores.shape), block.labels)
-    cos = block.own
-    rotated = cos * jnp.cos(margin) - safe_sqrt((1 - cos) * (1 + cos)) * jnp.sin(margin)
-    own = jnp.where(cos >= -jnp.cos(margin), rotated, cos - margin * jnp.sin(margin))
-    return _cross_entropy(block, own, scale)
-
-
-@loss_function(distance="euclidean", pairwise=False)
-def softmax_loss(
-    params: LinearHead | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
-) -> LossValue:
+@class_loss("euclidean")
+def softmax_loss(batch: Labelled, params: LinearHead | Frozen) -> LossValue:
     """Cross-entropy of one dense layer, with bias, on the raw vectors. Terms are the rows.
 
     >>> head = cfn.LinearHead(jnp.eye(2), jnp.zeros(2))
     >>> round(float(cfn.softmax_loss(head, jnp.ones((1, 2)), jnp.array([0]))), 4)
     0.6931
     """
-    logits = against_classes(params, emb, labels, where, SIMILARITY, precision)
-    return reduce_rows(_softmax, logits, reduction)
+    return cross_entropy(batch, params)
 
 
-@loss_function(distance="cosine", pairwise=False)
+@class_loss()
+def normalized_softmax_loss(
+    batch: Labelled, params: Proxies | Frozen, *, temperature: Scalar = 0.05
+) -> LossValue:
+    """Cross-entropy over `s / temperature`. Terms are the rows.
+
+    Zhai and Wu, "Classification is a Strong Baseline for Deep Metric Learning", BMVC 2019.
+
+    >>> proxies, emb = cfn.Proxies(jnp.eye(2)[:, None]), jnp.array([[1.0, 0.0]])
+    >>> round(float(cfn.normalized_softmax_loss(proxies, emb, jnp.array([1]))), 2)
+    20.0
+    """
+    return cross_entropy(batch, params, 1 / temperature)
+
+
+@class_loss()
 def cosface_loss(
-    params: Proxies | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
-    *,
-    where: Where = None,
-    reduction: str = "mean",
-    margin: Scalar = 0.35,
-    scale: Scalar = 64.0,
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
+    batch: Labelled, params: Proxies | Frozen, *, margin: Scalar = 0.35, scale: Scalar = 64.0
 ) -> LossValue:
     """Cross-entropy over `scale·s`, with `s − margin` for the row's own class.
 
@@ -93,24 +67,16 @@ def cosface_loss(
     >>> round(float(cfn.cosface_loss(proxies, emb, jnp.array([0]))), 2)
     22.4
     """
-    cosines = against_classes(params, emb, labels, where, SIMILARITY, precision)
-    return reduce_rows(_cosface, cosines, reduction, margin=margin, scale=scale)
+    return cross_entropy(batch, params, scale, _lowered, margin=margin)
 
 
-@loss_function(distance="cosine", pairwise=False, margin=angle)
+@class_loss(margin=angle)
 def arcface_loss(
+    batch: Labelled,
     params: Proxies | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
     *,
-    where: Where = None,
-    reduction: str = "mean",
     margin: Scalar | Real[AnyArray, "classes"] = 0.5,
     scale: Scalar = 64.0,
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
 ) -> LossValue:
     """Cross-entropy over `scale·s`, with `cos(θ + margin)` for the row's own class.
 
@@ -122,45 +88,84 @@ def arcface_loss(
     >>> round(float(cfn.arcface_loss(proxies, emb, jnp.array([0]))), 2)
     27.24
     """
-    classes = len(unfreeze(params).weight)
-    if jnp.shape(margin) not in ((), (classes,)):
-        raise ValueError(
-            f"`margin` has {jnp.size(margin)} values, but there are {classes} classes."
-        )
-    cosines = against_classes(params, emb, labels, where, SIMILARITY, precision)
-    return reduce_rows(_arcface, cosines, reduction, margin=margin, scale=scale)
+    return cross_entropy(batch, params, scale, _rotated, margin=of_own_class(margin, batch))
 
 
-@loss_function(distance="cosine", pairwise=False, margin=angle)
+@class_loss(margin=angle)
 def subcenter_arcface_loss(
+    batch: Labelled,
     params: Proxies | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    key: Key | None = None,
     *,
-    where: Where = None,
-    reduction: str = "mean",
     margin: Scalar | Real[AnyArray, "classes"] = 0.5,
     scale: Scalar = 64.0,
-    sample_rate: Scalar = 1.0,
-    mined: MinedIndices | None = None,
-    precision: Precision = "highest",
 ) -> LossValue:
     """`arcface_loss` on the proxies of `init_subcenters`, where a class scores its best centre.
 
-    The spare centres take up mislabelled examples. Deng et al., "Sub-center ArcFace", ECCV 2020.
+    The spare centres take up mislabelled examples, which `find_mislabelled` then names.
+    Deng et al., "Sub-center ArcFace", ECCV 2020.
 
     >>> proxies = cfn.Proxies(jnp.array([[[1.0, 0.0], [-1.0, 0.0]], [[0.0, 1.0], [0.0, -1.0]]]))
     >>> round(float(cfn.subcenter_arcface_loss(proxies, -jnp.ones((1, 2)), jnp.array([0]))), 2)
     27.24
     """
-    return arcface_loss(
-        params,
-        emb,
-        labels,
-        where=where,
-        reduction=reduction,
-        margin=margin,
-        scale=scale,
-        precision=precision,
+    return cross_entropy(batch, params, scale, _rotated, margin=of_own_class(margin, batch))
+
+
+@class_loss(
+    margin=number("at least 1 and finite", lambda x: (x >= 1) & (x < jnp.inf)),
+    annealing=non_negative,
+)
+def sphereface_loss(
+    batch: Labelled,
+    params: Proxies | Frozen,
+    *,
+    margin: Scalar = 4.0,
+    scale: Scalar = 1.0,
+    annealing: Scalar = 0.0,
+) -> LossValue:
+    """Cross-entropy over `scale·‖x‖·s`, with the angle to the row's own class times `margin`.
+
+    That class has `(ψ + annealing·cos θ) / (1 + annealing)`, where `ψ = (−1)^k·cos(margin·θ) − 2k`
+    and `k = floor(margin·θ / π)`. The paper lets `annealing` fall to 5 from a large value, without
+    which the embeddings tend to shrink to zero. Terms are the rows.
+    Liu et al., "SphereFace", CVPR 2017.
+
+    >>> proxies, emb = cfn.Proxies(jnp.eye(2)[:, None]), jnp.array([[1.0, 0.0]])
+    >>> round(float(cfn.sphereface_loss(proxies, emb, jnp.array([1]))), 2)
+    4.02
+    """
+    scale = scale * (batch.emb * normalize(batch.emb)).sum(1)
+    return cross_entropy(batch, params, scale, _multiplied, margin=margin, annealing=annealing)
+
+
+@class_loss(center_weight=unless_zero(non_negative))
+def soft_triple_loss(
+    batch: Labelled,
+    params: Proxies | Frozen,
+    *,
+    margin: Scalar = 0.01,
+    scale: Scalar = 20.0,
+    temperature: Scalar = 0.1,
+    center_weight: Scalar = 0.0,
+) -> LossValue:
+    """`cosface_loss` where a class scores `Σ_k softmax(s_k / temperature)·s_k` over its centres.
+
+    It is meant for `init_proxies(..., sub_centers=10)`. Terms are the rows. The paper adds to each,
+    with `center_weight=0.2`, half the mean distance between two unit centres of one class, which
+    merges those that are not needed. Qian et al., "SoftTriple Loss", ICCV 2019.
+
+    >>> proxies, emb = cfn.Proxies(jnp.eye(4).reshape(2, 2, 4)), jnp.ones((1, 4))
+    >>> round(float(cfn.soft_triple_loss(proxies, emb, jnp.array([0]))), 4)
+    0.7981
+    """
+    offset = 0.0 if center_weight is None else center_weight * _spread(unfreeze(params), batch)
+    return cross_entropy(
+        batch, params, scale, _lowered, softness=temperature, offset=offset, margin=margin
     )
+
+
+def _spread(proxies: Proxies, batch: Labelled) -> Array:
+    centres, (classes, count, _) = normalize(proxies.weight), proxies.weight.shape
+    cos = jnp.einsum("ckd,cld->ckl", centres, centres, precision=batch.precision)
+    apart = safe_sqrt(jnp.where(jnp.tri(count, k=-1, dtype=bool)[None], 2 - 2 * cos, 0))
+    return apart.sum() / max(classes * count * (count - 1), 1)

@@ -8,13 +8,14 @@ import jax
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry
 from calibrax_fn._contract.labels import comparable_labels
+from calibrax_fn._contract.options import Check
 from calibrax_fn._contract.types import Function
 from calibrax_fn.geometry.vectors import kept_sets, working_dtype
 
 
-def miner_function(function: Function) -> Function:
+def miner_function(**checks: Check) -> Callable[[Function], Function]:
     """Make a miner public. Its body gets promoted embeddings, with masked rows set to zero."""
-    return compiled_entry(function, prepare=comparable_labels, run=_run, checks={})
+    return lambda body: compiled_entry(body, prepare=comparable_labels, run=_run, checks=checks)
 
 
 def _run(function: Callable[..., Any], arguments: Arguments) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Integer, PyTree
 
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix
+from calibrax_fn.geometry.positives import Positive
 
 Carry = TypeVar("Carry")
 
@@ -31,6 +32,20 @@ class MinedIndices(eqx.Module):
     negatives: Integer[Array, "*slots"]
     mask: Bool[Array, "*slots"]
     overflow: Bool[Array, ""]
+
+
+class MinedPairs(eqx.Module):
+    """The selected pairs, as matrices with a row for each anchor.
+
+    Attributes:
+        positive, negative: The pairs of the same class, and those of different ones.
+    """
+
+    positive: Bool[Array, "anchors others"]
+    negative: Bool[Array, "anchors others"]
+
+
+Mined: TypeAlias = MinedIndices | MinedPairs
 
 
 def _fold_slots(step: Callable[..., Carry], start: Carry, mined: MinedIndices) -> Carry:
@@ -61,8 +76,20 @@ def _rows_in(block: Block, anchors: Array, mask: Array) -> Integer[Array, "slots
     return jnp.where(mask & (rows >= 0) & (rows < height), rows, height)
 
 
-def named_rows(mined: MinedIndices, batch: int) -> Bool[Array, "batch"]:
-    """The rows that any triplet names."""
+def _chosen_pairs(mined: MinedPairs, shape: tuple[int, int]) -> Bool[Array, "anchors others"]:
+    if not mined.positive.shape == mined.negative.shape == shape:
+        raise ValueError(
+            f"`mined` has matrices of shapes {mined.positive.shape} and {mined.negative.shape}, "
+            f"but the pairs are {shape}."
+        )
+    return jnp.logical_or(mined.positive, mined.negative)
+
+
+def named_rows(mined: Mined, batch: int) -> Bool[Array, "batch"]:
+    """The rows that any triplet or pair names."""
+    if isinstance(mined, MinedPairs):
+        chosen = _chosen_pairs(mined, (batch, batch))
+        return chosen.any(0) | chosen.any(1)
 
     def step(named: Array, a: Array, p: Array, n: Array, mask: Array) -> Array:
         rows = jnp.where(mask[None], jnp.stack([a, p, n]), batch)
@@ -71,17 +98,28 @@ def named_rows(mined: MinedIndices, batch: int) -> Bool[Array, "batch"]:
     return _fold_slots(step, jnp.zeros(batch, bool), mined)
 
 
-def only_mined(
-    matrix: ScoreMatrix, mined: MinedIndices | None, *, unordered: bool = False
-) -> ScoreMatrix:
+def only_mined(matrix: ScoreMatrix, mined: Mined | None, *, unordered: bool = False) -> ScoreMatrix:
     """`matrix` with only the pairs `(a, p)` and `(a, n)` valid; both ways if `unordered`."""
     if mined is None:
         return matrix
-    read = functools.partial(_read_mined, matrix.read, unordered)
+    if isinstance(mined, MinedPairs):
+        chosen = _chosen_pairs(mined, matrix.shape)
+        rows = matrix.rows, chosen | chosen.T if unordered else chosen
+        read = functools.partial(_read_pairs, matrix.read)
+        return ScoreMatrix(read, matrix.shape, rows, matrix.shared)
+    read = functools.partial(_read_triplets, matrix.read, unordered)
     return ScoreMatrix(read, matrix.shape, matrix.rows, (matrix.shared, mined))
 
 
-def _read_mined(read: Callable[..., Block], unordered: bool, rows: Any, shared: PyTree) -> Block:
+def _only(block: Block, chosen: Bool[Array, "rows columns"]) -> Block:
+    return block._replace(positive=block.positive & chosen, negative=block.negative & chosen)
+
+
+def _read_pairs(read: Callable[..., Block], rows: PyTree, shared: PyTree) -> Block:
+    return _only(read(rows[0], shared), rows[1])
+
+
+def _read_triplets(read: Callable[..., Block], unordered: bool, rows: Any, shared: PyTree) -> Block:
     block, mined = read(rows, shared[0]), shared[1]
 
     def step(chosen: Array, a: Array, p: Array, n: Array, mask: Array) -> Array:
@@ -89,8 +127,7 @@ def _read_mined(read: Callable[..., Block], unordered: bool, rows: Any, shared: 
             chosen = chosen.at[_rows_in(block, row, mask), column].set(True, mode="drop")
         return chosen
 
-    chosen = _fold_slots(step, jnp.zeros_like(block.positive), mined)
-    return block._replace(positive=block.positive & chosen, negative=block.negative & chosen)
+    return _only(block, _fold_slots(step, jnp.zeros_like(block.positive), mined))
 
 
 def fold_triplets(
@@ -111,3 +148,17 @@ def fold_triplets(
         return step(carry, _rows_in(block, a, valid), p, n)
 
     return _fold_slots(run, start, mined)
+
+
+def negatives_with(
+    block: Block, positive: Positive, mined: MinedIndices | None
+) -> Integer[Array, "rows columns"]:
+    """How often each column is the negative of a triplet with the row and this positive."""
+    if mined is None:
+        return (block.negative & positive.found[:, None]).astype(jnp.int32)
+
+    def step(times: Array, rows: Array, p: Array, n: Array) -> Array:
+        is_ours = positive.found[rows] & (positive.column[rows] == p)
+        return times.at[rows, n].add(is_ours.astype(jnp.int32), mode="drop")
+
+    return fold_triplets(step, jnp.zeros_like(block.negative, jnp.int32), block, mined)

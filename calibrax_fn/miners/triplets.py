@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array
 
+from calibrax_fn._contract.options import one_of
 from calibrax_fn._contract.types import (
     Embeddings,
     Key,
@@ -16,17 +16,16 @@ from calibrax_fn._contract.types import (
     Size,
     Where,
 )
-from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks
+from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.matrices import batch_pairs
-from calibrax_fn.geometry.positives import Positive, fold_positives
+from calibrax_fn.geometry.positives import Positive
+from calibrax_fn.geometry.reductions import is_column, row_pick
 from calibrax_fn.miners.entry import miner_function
-from calibrax_fn.miners.mined import MinedIndices
-
-# A column for each row of a block, and whether there was one to choose.
-Choice = tuple[Integer[Array, "rows"], Bool[Array, "rows"]]
+from calibrax_fn.miners.mined import Mined, MinedIndices
+from calibrax_fn.miners.selecting import Choice, lowest, masks_of, per_anchor, per_pair
 
 
-@miner_function
+@miner_function()
 def mine_hard_negatives(
     emb: Embeddings,
     labels: Labels,
@@ -50,14 +49,14 @@ def mine_hard_negatives(
     """
 
     def chooser(block: Block, _: None) -> Callable[[Positive], Choice]:
-        nearest = _lowest(block.scores, block.negative)
+        nearest = lowest(block.scores, block.negative)
         return lambda _: nearest
 
     matrix = batch_pairs(emb, labels, where, distance, precision, reference)
-    return _per_pair(chooser, matrix, max_positives, reference)
+    return per_pair(chooser, matrix, max_positives, reference)
 
 
-@miner_function
+@miner_function()
 def mine_semihard(
     emb: Embeddings,
     labels: Labels,
@@ -84,15 +83,15 @@ def mine_semihard(
     def chooser(block: Block, margin: Any) -> Callable[[Positive], Choice]:
         def choose(positive: Positive) -> Choice:
             d_ap, d_an = positive.score[:, None], block.scores
-            return _lowest(d_an, block.negative & (d_an > d_ap) & (d_an < d_ap + margin))
+            return lowest(d_an, block.negative & (d_an > d_ap) & (d_an < d_ap + margin))
 
         return choose
 
     matrix = batch_pairs(emb, labels, where, distance, precision, reference)
-    return _per_pair(chooser, matrix, max_positives, reference, margin)
+    return per_pair(chooser, matrix, max_positives, reference, margin)
 
 
-@miner_function
+@miner_function()
 def mine_batch_hard(
     emb: Embeddings,
     labels: Labels,
@@ -115,61 +114,45 @@ def mine_batch_hard(
     [2, 2, 0]
     """
 
-    def choose(block: Block, _: None) -> tuple[Array, ...]:
-        positives, has_positive = _lowest(-block.scores, block.positive)
-        negatives, has_negative = _lowest(block.scores, block.negative)
-        return block.anchors, positives, negatives, has_positive & has_negative
+    def choose(block: Block) -> tuple[Choice, Choice]:
+        return lowest(-block.scores, block.positive), lowest(block.scores, block.negative)
+
+    return per_anchor(choose, batch_pairs(emb, labels, where, distance, precision, reference))
+
+
+@miner_function(negatives=one_of("semihard", "hard", "all"))
+def mine_easy_positive(
+    emb: Embeddings,
+    labels: Labels,
+    key: Key | None = None,
+    *,
+    where: Where = None,
+    distance: str = "l2",
+    negatives: str = "semihard",
+    precision: Precision = "highest",
+    **reference: Unpack[Reference],
+) -> Mined:
+    """For every anchor, its nearest positive, which lets a class keep several clusters.
+
+    With it goes the nearest negative that is farther than that positive (`"semihard"`) or the
+    nearest of all (`"hard"`), in one slot per row; or `"all"` negatives, as `MinedPairs`.
+    Xuan et al., "Improved Embeddings with Easy Positive Triplet Mining", WACV 2020.
+
+    >>> emb, labels = jnp.array([[0.0], [1.0], [5.0], [7.0]]), jnp.array([0, 0, 0, 1])
+    >>> mined = cfn.mine_easy_positive(emb, labels, distance="euclidean")
+    >>> mined.anchors[mined.mask].tolist(), mined.positives[mined.mask].tolist()
+    ([0, 1], [1, 0])
+    """
+
+    def choose(block: Block) -> tuple[Choice, Choice]:
+        positive, allowed = lowest(block.scores, block.positive), block.negative
+        if negatives == "semihard":
+            allowed &= block.scores > row_pick(block.scores, positive[0])[:, None]
+        return positive, lowest(block.scores, allowed)
+
+    def with_all(block: Block, _: None) -> tuple[Array, Array]:
+        column, found = lowest(block.scores, block.positive)
+        return found[:, None] & is_column(column, block.scores.shape[1]), block.negative
 
     matrix = batch_pairs(emb, labels, where, distance, precision, reference)
-    if 0 in matrix.shape:
-        return _nothing()
-    anchors, positives, negatives, mask = map_blocks(choose, matrix, None)
-    return MinedIndices(anchors, positives, negatives, mask, jnp.array(False))
-
-
-def _lowest(values: Float[Array, "rows columns"], where: Bool[Array, "rows columns"]) -> Choice:
-    """The first column that holds each row's lowest chosen value."""
-    width = values.shape[1]
-    # Two plain reductions vectorise, where `argmin` does not.
-    lowest = jnp.where(where & ~jnp.isnan(values), values, jnp.inf).min(1, keepdims=True)
-    columns = jnp.arange(width, dtype=jnp.int32)[None, :]
-    column = jnp.where(where & (values == lowest), columns, width).min(1)
-    return jnp.where(column < width, column, 0), column < width
-
-
-def _per_pair(
-    chooser: Callable[[Block, Any], Callable[[Positive], Choice]],
-    matrix: ScoreMatrix,
-    max_positives: Size | None,
-    reference: Reference,
-    options: Any = None,
-) -> MinedIndices:
-    """Slot `k · batch + a` holds anchor `a`, its `k`-th positive and the negative chosen for it."""
-    batch, width = matrix.shape
-    if 0 in matrix.shape:
-        return _nothing()
-    most = max(width - (reference.get("ref_emb") is None), 1)
-    room = most if max_positives is None else int(max_positives)
-
-    def mine(block: Block, options: Any) -> tuple[Array, ...]:
-        choose = chooser(block, options)
-
-        def step(slots: tuple[Array, ...], positive: Positive) -> tuple[Array, ...]:
-            negative, found = choose(positive)
-            new = positive.column, negative, positive.found & found
-            at = positive.ordinal
-            return tuple(x.at[:, at].set(y, mode="drop") for x, y in zip(slots, new, strict=True))
-
-        indices = jnp.zeros((len(block.anchors), room), jnp.int32)
-        slots = fold_positives(step, (indices, indices, indices > 0), block)
-        return *slots, block.positive.sum(1) > room
-
-    *slots, overflow = map_blocks(mine, matrix, options)
-    positives, negatives, mask = (x.T.ravel() for x in slots)
-    anchors = jnp.tile(jnp.arange(batch, dtype=jnp.int32), room)
-    return MinedIndices(anchors, positives, negatives, mask, overflow.any())
-
-
-def _nothing() -> MinedIndices:
-    none = jnp.zeros(0, jnp.int32)
-    return MinedIndices(none, none, none, jnp.zeros(0, bool), jnp.array(False))
+    return masks_of(with_all, matrix) if negatives == "all" else per_anchor(choose, matrix)

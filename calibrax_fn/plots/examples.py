@@ -33,7 +33,7 @@ def embedding(
     """The embeddings in two dimensions, coloured by class, with a legend for up to 20 classes.
 
     `"pca"` keeps the two directions of most variance. `"tsne"` shows many classes better, but its
-    distances between clusters mean little. Unless `distance` is `"euclidean"`, lengths are ignored.
+    distances between clusters mean little. Only the Euclidean distances heed lengths.
     """
     options.one_of("pca", "tsne")("method", method)
     check_sides(emb, None, distance)

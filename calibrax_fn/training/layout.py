@@ -75,7 +75,7 @@ def placed(layout: Layout, tree: PyTree) -> PyTree:
 def check_tables(layout: Layout, loss_params: PyTree) -> None:
     """Refuse to shard a table that the devices cannot share evenly."""
     if layout.mesh is not None and layout.shard_classes:
-        for classes in table_sizes(loss_params):
+        for classes in table_sizes(loss_params, is_table):
             if classes % layout.mesh.size:
                 raise ValueError(
                     f"`shard_classes` needs the number of classes, {classes}, to be a multiple of "

@@ -30,6 +30,12 @@ BAD_OPTIONS = [
     ("scale", -1, "positive"),
     ("margin", float("nan"), "but got nan"),
     ("negative_drop_rate", 1.5, r"\[0, 1\]"),
+    ("label_smoothing", 1.5, r"\[0, 1\]"),
+    ("class_weights", np.full(CLASSES, -1.0), "non-negative"),
+    ("class_weights", np.ones(3), "3 values, but there are 16 classes"),
+    ("alpha", -1, "but got -1"),
+    ("num_bins", 0, "at least 1"),
+    ("variant", "D", "'Dq'"),
     ("chunk_size", 0, "at least 1"),
     ("mining", "easy", "'semihard'"),
     ("distance", "l1", "'l2_squared'"),
@@ -85,7 +91,7 @@ def test_params_of_the_wrong_kind(case):
 @every_loss
 def test_a_bad_traced_hyperparameter_gives_nan(case):
     for name in case.hyperparameters:
-        for bad in [np.inf, np.nan] + [0.0, -1.0] * (name != "margin"):
+        for bad in [np.inf, np.nan] + [0.0, -1.0] * (name in ("scale", "temperature")):
             assert_nan(value_and_grads(case, EMB, LABELS, **{name: float(bad)}))
 
 
@@ -97,6 +103,12 @@ def test_a_margin_in_degrees(name):
     with pytest.raises(ValueError, match="3 values, but there are 16 classes"):
         case.loss(case.params, EMB, LABELS, margin=np.full(3, 0.5))
     assert_nan(value_and_grads(case, EMB, LABELS, margin=28.6))
+
+
+@pytest.mark.parametrize(("name", "option"), [("angular", "alpha"), ("tuplet_margin", "margin")])
+def test_other_angles_in_degrees(name, option):
+    with pytest.raises(ValueError, match=f"`{option}`.*radians"):
+        CASE[name].loss(None, EMB, LABELS, **{option: 5.73})
 
 
 @every_class_loss

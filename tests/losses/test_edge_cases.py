@@ -72,6 +72,8 @@ class TestEveryLoss:
 
     def test_order_does_not_matter(self, case):
         (emb, labels), order = batch(), np.random.default_rng(0).permutation(len(LABELS))
+        if case.name == "n_pairs":  # It takes the first two rows of a class, so those stay first.
+            order = np.argsort(-labels, stable=True)
         value, (_, grad, _) = value_and_grads(case, emb, labels)
         again, (_, shuffled, _) = value_and_grads(case, emb[order], labels[order])
         assert_close((again, shuffled), (value, grad[order]), 1e-4)

@@ -50,7 +50,7 @@ def test_the_grid_has_every_loss_and_twin():
 def test_value_and_gradients(case):
     emb, labels = batch()
     value, grads = value_and_grads(case, emb, labels)
-    assert value > 0.01
+    assert abs(value) > 0.01
     assert_close(value, case.expected(emb, labels))
     # At gSAP's temperature, the rounding of a float32 cosine alone is 1e-4 of a sigmoid's width.
     assert_close(grads, expected_grads(case, emb, labels), 3e-4 if case.name == "gsap" else 1e-4)
@@ -92,7 +92,24 @@ def test_reductions(case, reduction):
         ("triplet", {"mining": "all", "distance": "l2"}),
         ("triplet", {"mining": "hard", "distance": "cosine"}),
         ("triplet", {"mining": "semihard", "distance": "euclidean"}),
+        ("triplet", {"soft": True}),
+        ("triplet", {"soft": True, "mining": "all"}),
+        ("triplet_margin", {"soft": True, "margin": 0}),
         ("ntxent", {"negatives_only": True}),
+        ("nca", {"log": False, "distance": "euclidean_squared"}),
+        ("n_pairs", {"normalize": False, "norm_weight": 0.3}),
+        ("lifted_structure", {"distance": "euclidean", "pos_margin": 3.0}),
+        ("margin", {"nu": 0.1}),
+        ("margin", {"per_pair": True, "nu": 0.1}),
+        ("ranked_list", {"boundary": 1.4, "pos_scale": -3, "neg_weight": 0.2}),
+        ("histogram", {"all_pairs": True, "num_bins": 7}),
+        ("fast_ap", {"num_bins": 1}),
+        ("pnp", {"variant": "Ds", "include_self": False}),
+        ("pnp", {"variant": "Dq", "alpha": 4}),
+        ("pnp", {"variant": "Iu"}),
+        ("pnp", {"variant": "Ib", "b": 4}),
+        ("sphereface", {"margin": 1.35, "annealing": 5}),
+        ("soft_triple", {"center_weight": 0.2}),
         ("proxy_nca", {"include_positive": True, "distance": "l2_squared"}),
         ("proxy_nca", {"distance": "euclidean"}),
         ("arcface", {"margin": np.linspace(0.1, 2.0, CLASSES)}),
@@ -107,6 +124,65 @@ def test_options(name, options):
     assert_close(grad, oracles.gradient(expected, float64(emb)), 1e-4)
 
 
+@over(case for case in GRID if case.takes("label_smoothing"))
+def test_label_smoothing_and_class_weights(case):
+    (emb, labels), where = batch(), np.arange(len(LABELS)) != 3
+    options = {"label_smoothing": 0.1, "class_weights": np.linspace(0, 3, CLASSES, dtype="f4")}
+    value, (_, grad, _) = value_and_grads(case, emb, labels, where, **options)
+    expected = functools.partial(case.expected, labels=labels[where], **options)
+    assert_close(value, expected(emb[where]))
+    assert_close(grad[where], oracles.gradient(expected, float64(emb[where])), 1e-4)
+
+
+def test_a_boundary_for_each_class():
+    case, (emb, labels), beta = CASE["margin"], batch(), np.linspace(0.8, 1.5, 8, dtype="f4")
+
+    def expected(beta):
+        return case.expected(emb, labels, params=cfn.Boundary(beta[labels]), nu=0.1)
+
+    value, grad = jax.value_and_grad(case.loss)(cfn.Boundary(beta), emb, labels, nu=0.1)
+    assert_close((value, grad), (expected(beta), oracles.gradient(expected, float64(beta))), 1e-4)
+    with pytest.raises(ValueError, match="Label 7 is outside"):
+        case.loss(cfn.init_boundary(num_classes=7), emb, labels)
+    assert np.isnan(jax.jit(case.loss)(cfn.init_boundary(num_classes=7), emb, labels))
+    assert jax.grad(case.loss)(cfn.init_boundary(learnable=False), emb, labels).beta == 0
+
+
+def test_the_running_histogram_starts_from_one_batch_and_outlives_bad_ones():
+    params, mass = cfn.init_running_histogram(7), np.zeros(7)
+    for emb, labels in batch(0), batch(1), batch(2, np.arange(14)), (np.nan * batch()[0], LABELS):
+        _, aux = cfn.dynamic_soft_margin_loss(params, emb, labels, momentum=0.3, has_aux=True)
+        d, params = oracles.distances(float64(emb), float64(emb), "l2"), aux["params"]
+        gaps = [d[a, p] - d[a, n] for a, p, n in oracles.all_triplets(*oracles.masks(labels))]
+        if gaps and np.isfinite(gaps).all():
+            mass = oracles.running_histogram(mass, np.array(gaps), 0.3)
+        assert_close(params.mass, mass)
+
+
+def test_vicreg_with_more_dimensions_than_rows():
+    def expected(both):
+        return oracles.vicreg(None, both)[0][1]
+
+    both = normal(0, 2, 4, 9)
+    value, grad = jax.value_and_grad(lambda x: cfn.vicreg_loss(None, (x[0], x[1])))(both)
+    assert_close((value, grad), (expected(both), oracles.gradient(expected, float64(both))), 1e-4)
+
+
+def test_mislabelled_rows_are_those_far_from_the_dominant_centre():
+    proxies, (emb, labels) = CASE["subcenter_arcface"].params, batch(0, np.arange(60) % 7)
+    each = np.einsum("bd,bkd->bk", oracles.unit(emb), oracles.unit(proxies.weight)[labels])
+    dominant = [np.bincount(each.argmax(1)[labels == c], minlength=1).argmax() for c in range(16)]
+    far = np.arccos(each[np.arange(60), np.array(dominant)[labels]]) > np.radians(75)
+    assert 0 < far.sum() < 60
+    assert cfn.find_mislabelled(proxies, emb, labels).tolist() == far.tolist()
+    centres = cfn.dominant_centers(cfn.freeze(proxies), emb, labels).weight
+    np.testing.assert_array_equal(centres[:, 0], proxies.weight[np.arange(16), dominant])
+    with pytest.raises(ValueError, match="radians"):
+        cfn.find_mislabelled(proxies, emb, labels, max_angle=75)
+    with pytest.raises(ValueError, match="Label 16"):
+        cfn.find_mislabelled(proxies, emb, labels + 10)
+
+
 @pytest.mark.parametrize("name", ["cosface", "proxy_nca", "proxy_anchor"])
 def test_a_class_scores_its_best_centre(name):
     case, params, (emb, labels) = CASE[name], CASE["subcenter_arcface"].params, batch()
@@ -115,7 +191,8 @@ def test_a_class_scores_its_best_centre(name):
 
 @every_pair_loss
 def test_twin_on_a_rectangle_ignores_invalid_entries(case):
-    scores = 0.02 * normal(5, 6, 9) + 3
+    of_cosines = case.name in ("histogram", "fast_ap", "tuplet_margin")
+    scores = 0.02 * normal(5, 6, 9) + (0.3 if of_cosines else 3)
     positive, valid = normal(6, 6, 9) > 0.5, normal(7, 6, 9) > -0.8
     valid[4], positive[2] = False, False
 

@@ -13,10 +13,9 @@ from tests import oracles
 from tests.grid import (
     GRID,
     LABELS,
+    ONE_OF_EACH_KIND,
     assert_close,
     batch,
-    every_loss,
-    every_pair_loss,
     float64,
     normal,
     over,
@@ -44,7 +43,7 @@ def slope(function, x, direction, step=1e-7):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
-@every_loss
+@over(GRID, ONE_OF_EACH_KIND)
 class TestTransforms:
     def test_jit_and_grad(self, case):
         values, (_, grads) = one_by_one(case)
@@ -58,7 +57,7 @@ class TestTransforms:
         assert_close(tangent, (grad * direction).sum(), floor=np.abs(grad * direction).sum())
 
     def test_vmap_over_batches_and_hyperparameters(self, case):
-        swept = {k: v * np.arange(1, 5, dtype="f4") for k, v in case.hyperparameters.items()}
+        swept = {k: v * np.linspace(1, 2, 4, dtype="f4") for k, v in case.hyperparameters.items()}
 
         def loss(emb, labels, options):
             return case.loss(case.params, emb, labels, **options)
@@ -122,14 +121,16 @@ class TestTransforms:
                     jax.jit(second)(emb)
             return
 
+        loss = oracles.holding(lambda y: case.expected(y, LABELS), float64(emb))
+
         def expected(x):
-            return slope(lambda y: case.expected(y, LABELS), x, float64(u), 1e-5)
+            return slope(loss, x, float64(u), 1e-5)
 
         second = jax.jit(lambda x: jax.jvp(along_u, (x,), (v,))[1])(emb)
         assert_close(second, slope(expected, emb, float64(v), 1e-5), 1e-3)
 
 
-@over(case for case in GRID if case.has_rows)
+@over((case for case in GRID if case.has_rows), ONE_OF_EACH_KIND)
 def test_gradient_of_weighted_rows(case):
     weights = normal(2, len(LABELS))
 
@@ -142,7 +143,7 @@ def test_gradient_of_weighted_rows(case):
     assert_close(jax.jit(jax.grad(weighted))(EMB[0]), expected, 1e-4)
 
 
-@every_pair_loss
+@over((case for case in GRID if case.formula), ONE_OF_EACH_KIND)
 def test_twin_in_blocks_under_vmap_and_shard_map(case):
     scores, positive = 0.02 * normal(3, 8, 7, 5), normal(4, 7, 5) > 0.3
     mesh = jax.make_mesh((4,), ("devices",), axis_types=(AxisType.Auto,))

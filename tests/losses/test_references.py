@@ -13,27 +13,30 @@ from tests import oracles
 from tests.grid import (
     CASE,
     DIM,
+    GRID,
     LABELS,
     PROXIES,
     assert_close,
     batch,
-    every_pair_loss,
     float64,
     over,
 )
 
-DISTANCES = {"contrastive": "euclidean", "triplet_margin": "euclidean", "triplet": "l2_squared"}
 EMB, OTHER = batch(0)[0], batch(1)[0]
 
 
 def between(case, emb, labels, ref, ref_labels, valid=True, **options):
-    scores = 1 - oracles.distances(float64(emb), float64(ref), DISTANCES.get(case.name, "cosine"))
+    scores = 1 - oracles.distances(float64(emb), float64(ref), case.distance)
     same = labels[:, None] == ref_labels
-    terms = case.formula(float64(case.params), scores, same & valid, ~same & valid, **options)
+    pairs = same & valid, ~same & valid
+    if case.formula:
+        terms = case.formula(float64(case.params), scores, *pairs, **options)
+    else:
+        terms = case.oracle(None, float64(emb), labels, pairs, others=float64(ref))
     return oracles.reduce(terms, "mean", len(emb))
 
 
-@every_pair_loss
+@over(case for case in GRID if case.takes("ref_emb"))
 def test_a_masked_reference_set(case):
     ref_labels, kept = LABELS[:9], np.arange(9) != 4
     own = np.where(np.arange(14) < 3, np.arange(14), -1)

@@ -9,42 +9,77 @@ import pytest
 
 import calibrax_fn as cfn
 from tests import oracles
-from tests.grid import CASE, LABELS, PROXIES, assert_close, batch, every_loss, float64
+from tests.grid import (
+    CASE,
+    GRID,
+    LABELS,
+    ONE_OF_EACH_KIND,
+    PROXIES,
+    assert_close,
+    batch,
+    float64,
+    normal,
+    over,
+)
 
 EMB = batch()[0]
 WHERE = np.arange(len(LABELS)) % 5 != 2
-DISTANCES = {"contrastive": "euclidean", "triplet_margin": "euclidean", "softmax": "euclidean"}
-DISTANCES |= {"triplet": "l2_squared", "proxy_nca": "l2"}
+MINABLE = [case for case in GRID if case.takes("mined")]
+
+
+def expected_on_pairs(case, emb, labels, pos, neg):
+    if case.takes("sample_rate"):
+        rows = (pos | neg).any(0) | (pos | neg).any(1)
+        return case.expected(emb[rows], labels[rows])
+    if case.name in ("contrastive", "lifted_structure", "histogram"):
+        pos, neg = pos | pos.T, neg | neg.T
+    options = {"mining": "all"} if case.name == "triplet" else {}
+    return case.expected(emb, labels, pairs=(pos, neg), **options)
 
 
 def expected_mined(case, emb, labels, triplets):
-    if case.name.startswith("triplet"):
+    if case.name in ("triplet", "triplet_margin", "margin", "dynamic_soft_margin"):
         return case.expected(emb, labels, triplets=triplets)
-    if not case.formula:
-        rows = sorted({row for triplet in triplets for row in triplet})
-        return case.expected(emb[rows], labels[rows])
     pos, neg = np.zeros((2, len(emb), len(emb)), bool)
     for a, p, n in triplets:
         pos[a, p] = neg[a, n] = True
-    pairs = (pos | pos.T, neg | neg.T) if case.name == "contrastive" else (pos, neg)
-    return case.expected(emb, labels, pairs=pairs)
+    return expected_on_pairs(case, emb, labels, pos, neg)
 
 
-@pytest.mark.usefixtures("small_blocks")
-@every_loss
-def test_a_mined_loss_sees_only_the_selection(case):
-    loss = cfn.mined_loss(case.loss, partial(cfn.mine_semihard, margin=0.1))
+def assert_mines(case, miner, expected):
+    loss = cfn.mined_loss(case.loss, miner)
     if case.name == "gsap":  # At its own temperature so few pairs would all be saturated.
         loss = partial(loss, temperature=0.05)
         case = case._replace(oracle=partial(case.oracle, temperature=0.05))
     value, grad = jax.jit(jax.value_and_grad(loss, 1))(case.params, EMB, LABELS, where=WHERE)
-    emb, labels = float64(EMB[WHERE]), LABELS[WHERE]
-    d = oracles.distances(emb, emb, DISTANCES.get(case.name, "cosine"))
-    triplets = oracles.mine_semihard(d, *oracles.masks(labels), margin=0.1)
-    assert triplets
-    expected = partial(expected_mined, case, labels=labels, triplets=triplets)
+    emb, expected = float64(EMB[WHERE]), partial(expected, case, labels=LABELS[WHERE])
     assert_close(value, expected(emb))
     assert_close(grad[WHERE], oracles.gradient(expected, emb), 1e-4)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@over(MINABLE, f"{ONE_OF_EACH_KIND} margin dynamic_soft_margin n_pairs")
+def test_a_mined_loss_sees_only_the_selection(case):
+    d = oracles.distances(float64(EMB[WHERE]), float64(EMB[WHERE]), case.distance)
+    triplets = oracles.mine_semihard(d, *oracles.masks(LABELS[WHERE]), margin=0.1)
+    assert triplets
+    miner = partial(cfn.mine_semihard, margin=0.1)
+    assert_mines(case, miner, partial(expected_mined, triplets=triplets))
+
+
+@pytest.mark.usefixtures("small_blocks")
+@over(MINABLE, "contrastive triplet multi_similarity cosface")
+def test_a_mined_loss_sees_only_the_selected_pairs(case):
+    chosen = (normal(0, 14, 14) > -0.2) & np.outer(*[np.arange(14) != 3] * 2)
+    pos, neg = (side & chosen & np.outer(WHERE, WHERE) for side in oracles.masks(LABELS))
+    kept = np.ix_(WHERE, WHERE)
+    expected = partial(expected_on_pairs, pos=pos[kept], neg=neg[kept])
+    assert_mines(case, lambda emb, labels, key, *, where: cfn.MinedPairs(pos, neg), expected)
+
+
+def test_pairs_of_another_batch_are_refused():
+    with pytest.raises(ValueError, match=r"\(9, 9\), but the pairs are \(14, 14\)"):
+        cfn.circle_loss(None, EMB, LABELS, mined=cfn.mine_pair_margin(EMB[:9], LABELS[:9]))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +104,16 @@ def test_whose_distance_the_miner_uses(loss, miner, distance):
     assert_close(cfn.mined_loss(loss, miner)(None, EMB, LABELS), expected)
 
 
-def test_a_users_miner_with_many_slots_in_any_order():
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("triplet_margin", {}),
+        ("triplet", {"soft": True}),
+        ("margin", {}),
+        ("dynamic_soft_margin", {}),
+    ],
+)
+def test_a_users_miner_with_many_slots_in_any_order(name, options):
     valid = oracles.all_triplets(*oracles.masks(LABELS))
     picks = np.random.default_rng(0).integers(len(valid), size=9000)
     slots, mask = np.array(valid)[picks], np.arange(9000) % 7 > 0
@@ -77,8 +121,9 @@ def test_a_users_miner_with_many_slots_in_any_order():
     def miner(emb, labels, key):
         return cfn.MinedIndices(*slots.T, mask, np.array(False))
 
-    expected = CASE["triplet_margin"].expected(EMB, LABELS, triplets=slots[mask])
-    assert_close(cfn.mined_loss(cfn.triplet_margin_loss, miner)(None, EMB, LABELS), expected)
+    case = CASE[name]
+    expected = case.expected(EMB, LABELS, triplets=slots[mask], **options)
+    assert_close(cfn.mined_loss(case.loss, miner)(case.params, EMB, LABELS, **options), expected)
 
 
 def test_overflow_is_bad_input():

@@ -14,8 +14,12 @@ from tests.grid import LABELS, batch, float64
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 every_miner = pytest.mark.parametrize(
-    "name", ["mine_hard_negatives", "mine_semihard", "mine_batch_hard"]
+    "name", ["mine_hard_negatives", "mine_semihard", "mine_batch_hard", "mine_easy_positive"]
 )
+
+
+def euclidean(name):
+    return partial(getattr(cfn, name), distance="euclidean")
 
 
 def selected(mined, batch_size=len(LABELS)):
@@ -33,7 +37,9 @@ def expected(name, emb, labels, where=None, distance="euclidean"):
 
 
 @every_miner
-@pytest.mark.parametrize("distance", ["euclidean", "l2", "l2_squared", "cosine"])
+@pytest.mark.parametrize(
+    "distance", ["euclidean", "l2", "l2_squared", "cosine", "euclidean_squared"]
+)
 def test_against_loops(name, distance):
     emb, labels = batch()
     mined = getattr(cfn, name)(emb, labels, distance=distance)
@@ -46,7 +52,7 @@ def test_ties_masks_and_any_labels(name, seed, classes):
     random = np.random.default_rng(seed)
     emb = random.integers(997, 1000, (14, 2)).astype("f4")
     labels, where = random.integers(classes, size=14), random.random(14) < 0.8
-    mined = getattr(cfn, name)(np.where(where[:, None], emb, np.nan), labels, where=where)
+    mined = euclidean(name)(np.where(where[:, None], emb, np.nan), labels, where=where)
     assert selected(mined) == expected(name, emb, labels, where)
 
 
@@ -54,13 +60,13 @@ def test_ties_masks_and_any_labels(name, seed, classes):
 def test_coincident_positives_and_opposite_negatives(name):
     labels = np.arange(14) % 2
     emb = np.outer(2 * labels - 1, np.full(5, 0.125)).astype("f4")
-    assert selected(getattr(cfn, name)(emb, labels)) == expected(name, emb, labels) != []
+    assert selected(euclidean(name)(emb, labels)) == expected(name, emb, labels) != []
 
 
 @every_miner
 @pytest.mark.parametrize("transform", ["vmap", "pmap", "shard_map"])
 def test_mapped_over_four_devices(name, transform):
-    miner = getattr(cfn, name)
+    miner = euclidean(name)
     emb, labels = map(np.stack, zip(*(batch(i, LABELS % (5 - i)) for i in range(4))))
     mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     mapped = {
@@ -96,5 +102,15 @@ def test_no_row_or_one(name, rows):
 def test_a_nan_row_leaves_indices_in_range(name):
     emb, labels = batch()
     emb[3] = np.nan
-    triplets = selected(getattr(cfn, name)(emb, labels))
+    triplets = selected(euclidean(name)(emb, labels))
     assert [t for t in triplets if t[1] != 3] == expected(name, emb, labels, np.arange(14) != 3)
+
+
+def test_easy_positives_with_the_hardest_negative_or_all():
+    emb, labels = batch()
+    d, (pos, neg) = oracles.distances(emb, emb, "l2"), oracles.masks(labels)
+    triplets = sorted(oracles.mine_easy_positive(d, pos, neg, "hard"))
+    assert selected(cfn.mine_easy_positive(emb, labels, negatives="hard")) == triplets
+    pairs = cfn.mine_easy_positive(emb, labels, negatives="all")
+    assert np.argwhere(pairs.positive).tolist() == [[a, p] for a, p, _ in triplets]
+    np.testing.assert_array_equal(pairs.negative, neg)

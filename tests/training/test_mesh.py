@@ -9,7 +9,16 @@ import optax
 import pytest
 
 import calibrax_fn as cfn
-from tests.grid import CASE, CLASSES, GRID, assert_close, assert_same_bits, batch, over
+from tests.grid import (
+    CASE,
+    CLASSES,
+    GRID,
+    ONE_OF_EACH_KIND,
+    assert_close,
+    assert_same_bits,
+    batch,
+    over,
+)
 from tests.training import runs
 from tests.training.runs import INPUTS, KEY, LABELS, linear_state
 
@@ -21,7 +30,7 @@ def mesh_of(*shape):
     return jax.make_mesh(shape, ("a", "b")[: len(shape)], devices=jax.devices()[: np.prod(shape)])
 
 
-@over([*GRID, MINED])
+@over([*GRID, MINED], f"{ONE_OF_EACH_KIND} mined proxy_anchor")
 def test_four_devices_give_the_update_of_one_and_each_scores_its_share(case):
     loss = cfn.mined_loss(cfn.triplet_loss, cfn.mine_semihard) if case is MINED else case.loss
     inputs, labels = batch(0, np.random.default_rng(0).integers(9, size=28))

@@ -14,7 +14,7 @@ def moved(before, after):
     return [bool((a != b).any()) for a, b in zip(*map(jax.tree.leaves, (before, after)))]
 
 
-@over(case for case in GRID if case.params is not None)
+@over(case for case in GRID if any(jax.tree.leaves(cfn.trainable_mask(case.params))))
 def test_one_step_is_gradient_descent_on_model_and_loss(case):
     (inputs, labels), model = batch(), eqx.nn.Linear(5, 5, key=KEY)
     state = cfn.init_train_state(model, case.params, optax.sgd(0.1), key=KEY)
@@ -28,6 +28,18 @@ def test_one_step_is_gradient_descent_on_model_and_loss(case):
         (log["loss"], trained), (value, jax.tree.map(lambda p, g: p - 0.1 * g, start, grads))
     )
     assert all(moved(start, trained))
+
+
+def test_the_trainer_carries_a_running_histogram_on():
+    (inputs, labels), optimizer = batch(), optax.adamw(0.1)
+    state = cfn.init_train_state(
+        eqx.nn.Identity(), cfn.init_running_histogram(), optimizer, key=KEY
+    )
+    step, params = cfn.make_train_step(cfn.dynamic_soft_margin_loss, optimizer), state.loss_params
+    for x in (inputs, inputs**2):
+        state, _ = step(state, x, labels)
+        params = cfn.dynamic_soft_margin_loss(params, x, labels, has_aux=True)[1]["params"]
+    assert_close((state.loss_params, state.loss_params.mass.sum()), (params, 1))
 
 
 def test_frozen_parts_keep_every_bit_and_cost_no_optimiser_state():
