@@ -1,0 +1,98 @@
+"""Photos that are listed in a table."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import typechecked
+from calibrax_fn.data.folders import listed
+from calibrax_fn.data.photos import Photos
+from calibrax_fn.data.tables import FilePath, read_table
+
+# A comma before exactly three digits could as well mark thousands.
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")
+
+
+@typechecked
+def photo_table(
+    file: FilePath,
+    *,
+    path: str = "path",
+    label: str = "label",
+    split: str | None = None,
+    group: str | None = None,
+    box: str | Sequence[str] | None = None,
+    box_format: str | None = None,
+    root: FilePath | None = None,
+    unknown: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Photos:
+    """The photos that a CSV file lists, in its order. Any that do not exist are named in an error.
+
+    Args:
+        file: The table, as `read_table` reads it.
+        path: The column of paths, with `/` or `\\`.
+        label: The column of class names.
+        split: The column of splits, if any.
+        group: The column of groups, if any.
+        box: Four columns of pixels, or one with cells like `[10, 20, 64, 48]`. A row that leaves
+            them empty uses its whole photo.
+        box_format: Needed with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
+            right, bottom).
+        root: Where relative paths start. By default, the table's folder.
+        unknown: The label for rows that have none. By default they are an error.
+        encoding: As for `read_table`.
+
+    >>> Image.new("RGB", (40, 30)).save("1.jpg")
+    >>> _ = Path("photos.csv").write_text("path,animal,split\\n1.jpg,Z-07,train\\n")
+    >>> photos = data.photo_table("photos.csv", label="animal", split="split")
+    >>> data.select(photos, "train").labels.tolist()
+    ['Z-07']
+    """
+    sides = [box] if isinstance(box, str) else list(box or ())
+    if sides:
+        options.one_of("xywh", "xyxy")("box_format", box_format)
+    columns = [name for name in (path, label, split, group, *sides) if name is not None]
+    optional = sides if unknown is None else [label, *sides]
+    table = read_table(file, *columns, allow_empty=optional, encoding=encoding)
+    root = Path(Path(file).parent if root is None else root).absolute()
+    paths = [str(root / cell.replace("\\", "/")) for cell in table[path]]
+    if missing := [photo for photo in paths if not Path(photo).is_file()]:
+        raise FileNotFoundError(
+            f"{len(missing)} of the {len(paths)} photos in {file} do not exist: {listed(missing)}. "
+            f"Relative paths start at `root`, which is {root}."
+        )
+    rows = zip(paths, *(table[side] for side in sides), strict=True)
+    boxes = np.array([_box(p, cells, box_format) for p, *cells in rows]) if sides else None
+    return Photos(
+        paths=np.array(paths, object),
+        labels=np.array([name or unknown for name in table[label]], object),
+        splits=None if split is None else table[split],
+        groups=None if group is None else table[group],
+        boxes=boxes,
+    )
+
+
+def _box(photo: str, cells: list[str], box_format: str | None) -> list[float]:
+    """`(left, top, right, bottom)` from the cells of one row."""
+    if not any(cells):
+        return [math.nan] * 4
+    numbers = re.split(r"[,;\s]+", cells[0].strip("[]() ")) if len(cells) == 1 else cells
+    try:
+        left, top, right, bottom = (float(_DECIMAL_COMMA.sub(".", number)) for number in numbers)
+    except ValueError as error:
+        raise ValueError(
+            f"The box of {photo} must be four numbers, written like 1234.5, but is {cells}."
+        ) from error
+    if box_format == "xywh":
+        right, bottom = left + right, top + bottom
+    if not (1 < right - left < math.inf and 1 < bottom - top < math.inf):
+        raise ValueError(
+            f"The box of {photo}, {cells} as {box_format}, is not more than a pixel wide and high. "
+            "Boxes are in pixels, not in fractions of the photo."
+        )
+    return [left, top, right, bottom]

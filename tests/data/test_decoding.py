@@ -1,0 +1,94 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from calibrax_fn import data
+from calibrax_fn.data.decoding import photo_suffixes
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "rgb"),
+    [
+        ("RGB", (200, 100, 50), "a.JPG", (200, 100, 50)),
+        ("RGB", (200, 100, 50), "a.HEIC", (200, 100, 50)),
+        ("RGB", (200, 100, 50), "a.webp", (200, 100, 50)),
+        ("1", 1, "a.png", (255, 255, 255)),
+        ("L", 90, "a.jpeg", (90, 90, 90)),
+        ("I;16", 90 * 257, "a.png", (90, 90, 90)),
+        ("I;16B", 90 * 257, "a.tif", (90, 90, 90)),
+        ("I;16", 90 * 257, "a.pgm", (90, 90, 90)),
+        ("F", 0.4, "a.tiff", (102, 102, 102)),
+        ("P", (200, 100, 50), "a.gif", (200, 100, 50)),
+        ("LA", (0, 51), "a.png", (204, 204, 204)),
+        ("RGBA", (255, 0, 0, 128), "a.png", (255, 127, 127)),
+        ("CMYK", (0, 255, 255, 0), "a.jpg", (255, 0, 0)),
+    ],
+)
+def test_every_kind_of_photo_keeps_its_colour(tmp_path, mode, colour, name, rgb):
+    photo_suffixes()
+    Image.new(mode, (64, 48), colour).save(tmp_path / name)
+    pixels = data.load_photo(tmp_path / name, size=4)
+    assert pixels.dtype == np.uint8
+    np.testing.assert_allclose(pixels, np.broadcast_to(rgb, (4, 4, 3)), atol=3)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
+def test_a_box_is_cut_from_the_upright_photo(tmp_path, name, orientation, turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS).save(tmp_path / name, exif=exif)
+    upright = np.rot90(PIXELS, turns)
+    np.testing.assert_array_equal(data.open_photo(tmp_path / name), upright)
+    np.testing.assert_array_equal(
+        data.open_photo(tmp_path / name, box=(-3, 2, 5, 99)), upright[2:, :5]
+    )
+
+
+def test_a_transparent_palette_entry_becomes_white(tmp_path):
+    Image.new("P", (1, 1), (200, 100, 50)).save(tmp_path / "a.png", transparency=0)
+    assert data.open_photo(tmp_path / "a.png").getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_size_keeps_the_centre(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(data.load_photo(tmp_path / "a.png", size=6), PIXELS[:, 2:8])
+
+
+def test_faults_name_the_photo(tmp_path):
+    photo = tmp_path / "a.jpg"
+    with pytest.raises(FileNotFoundError, match=r"a\.jpg"):
+        data.open_photo(photo)
+    Image.fromarray(np.tile(PIXELS, (20, 20, 1))).save(photo)
+    with pytest.raises(ValueError, match=r"a\.jpg.*holds none of its 200 × 120"):
+        data.open_photo(photo, box=(300, 0, 400, 50))
+    with pytest.raises(ValueError, match="either `size` or `transform`"):
+        data.load_photo(photo)
+    for content in (photo.read_bytes()[:2000], b"<html>", b""):
+        photo.write_bytes(content)
+        with pytest.raises(ValueError, match=r"a\.jpg cannot be read"):
+            data.load_photo(photo, size=4)
+
+
+@pytest.mark.parametrize("side", [23_000, 100_000])
+def test_an_absurd_size_is_refused_from_the_header(tmp_path, side):
+    Image.new("L", (1, 1)).save(tmp_path / "a.png")
+    png = bytearray((tmp_path / "a.png").read_bytes())
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    (tmp_path / "a.png").write_bytes(png)
+    with pytest.raises(ValueError, match=r"a\.png is over the limit of 500 megapixels"):
+        data.open_photo(tmp_path / "a.png")
+
+
+def test_pillows_lower_limit_neither_applies_nor_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
+    Image.fromarray(PIXELS).save(tmp_path / "a.tif")
+    photo = data.open_photo(tmp_path / "a.tif", box=(0, 0, 9, 6))
+    np.testing.assert_array_equal(photo, PIXELS[:, :9])
+    assert Image.MAX_IMAGE_PIXELS == 5

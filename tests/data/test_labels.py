@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calibrax_fn import data
+
+
+@given(st.lists(st.lists(st.sampled_from(["?", "007", "7", "NA", "a"])), min_size=1, max_size=3))
+def test_codes_match_where_known_names_do_and_lead_back(splits):
+    codes, encoding = data.encode_labels(*splits, unknown="?")
+    assert [data.decode_labels(encoding, split).tolist() for split in codes] == splits
+    names, joined = np.array([name for split in splits for name in split], object), np.hstack(codes)
+    same = (names[:, None] == names) & (names != "?") | np.eye(len(names), dtype=bool)
+    np.testing.assert_array_equal(joined[:, None] == joined, same)
+    assert set(joined) == set(range(encoding.num_classes))
+
+
+def test_the_first_split_is_numbered_without_gaps():
+    (train, test), encoding = data.encode_labels(np.array([2**40, 5]), [0, -1, 5], unknown=-1)
+    assert (train.tolist(), test.tolist()) == ([1, 0], [2, 3, 0])
+    assert encoding.class_names == (5, 2**40, 0)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="all strings or all integers"):
+        data.encode_labels(["-1", "3"], unknown=-1)
+    with pytest.raises(ValueError, match="Label -1 is none of the 2"):
+        data.decode_labels(data.encode_labels(["a", "b"])[1], np.array([0, -1]))
