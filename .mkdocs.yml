@@ -1,0 +1,67 @@
+# mkdocs build --strict -f .mkdocs.yml
+site_name: calibrax_fn
+site_description: Deep metric learning for JAX, as pure functions over pytrees.
+use_directory_urls: false
+
+nav:
+  - index.md
+  - Learning:
+      - losses.md
+      - miners.md
+      - references.md
+      - training.md
+      - scaling.md
+      - checkpoints.md
+      - reproducibility.md
+  - Using:
+      - data.md
+      - evaluation.md
+      - decisions.md
+  - API reference:
+      - api.md
+      - api-data.md
+      - api-plots.md
+  - About:
+      - migrating.md
+      - benchmarks.md
+      - development.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, toc.follow]
+
+hooks: [docs/site_hooks.py]
+watch: [README.md, calibrax_fn, examples]
+exclude_docs: |
+  site_*.py
+  __pycache__/
+not_in_nav: /examples/
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            extensions: [docs/site_docstrings.py]
+            members_order: alphabetical
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
