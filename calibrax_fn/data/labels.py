@@ -1,10 +1,13 @@
 """From the names of classes to the integers that losses take, and back."""
 
+import warnings
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Integer, Shaped
 
 from calibrax_fn._contract.types import AnyArray, typechecked
+from calibrax_fn.data.tables import plain
 from calibrax_fn.evaluation.identities import Name, Names, as_names, codes_in
 
 
@@ -30,6 +33,7 @@ def encode_labels(
 
     The first split's classes are numbered from 0 in sorted order, then those that each further
     split adds. So with the training labels first, a table of proxies needs no spare rows.
+    Names that differ only in letter case or spacing stay apart, with a warning.
 
     Args:
         splits: The labels of each: all strings, or all integers.
@@ -48,6 +52,7 @@ def encode_labels(
             f"The splits and `unknown` must be all strings or all integers, but hold {samples}."
         )
     known = tuple(dict.fromkeys(name for split in names for name in sorted(set(split) - {marker})))
+    _warn_of_twins([name for name in (*known, marker) if isinstance(name, str)])
     codes, count = [codes_in(known, split, "labels") for split in names], len(known)
     for split in codes:
         rows = np.flatnonzero(split < 0)
@@ -72,3 +77,12 @@ def decode_labels(
         raise ValueError(f"Label {wrong[0]} is none of the {encoding.num_classes} encoded classes.")
     names = np.array([*encoding.class_names, encoding.unknown], object)
     return np.asarray(names[np.minimum(codes, len(encoding.class_names))], object)
+
+
+def _warn_of_twins(names: list[str]) -> None:
+    """Point out the first two names that look like one name typed in two ways."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (twin := seen.setdefault(plain(name), name)) != name:
+            message = f"The labels {twin!r} and {name!r} look alike, but count as different."
+            return warnings.warn(message, stacklevel=3)

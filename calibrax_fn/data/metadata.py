@@ -15,6 +15,7 @@ from calibrax_fn.data.tables import FilePath, read_table
 
 # A comma before exactly three digits could as well mark thousands.
 _DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")
+_NO_VALUE = {"", "na", "n/a", "nan", "none", "null", "[]"}
 
 
 @typechecked
@@ -40,7 +41,7 @@ def photo_table(
         split: The column of splits, if any.
         group: The column of groups, if any.
         box: Four columns of pixels, or one with cells like `[10, 20, 64, 48]`. A row that leaves
-            them empty uses its whole photo.
+            them all empty or `NA` uses its whole photo.
         box_format: Needed with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
             right, bottom).
         root: Where relative paths start. By default, the table's folder.
@@ -79,7 +80,7 @@ def photo_table(
 
 def _box(photo: str, cells: list[str], box_format: str | None) -> list[float]:
     """`(left, top, right, bottom)` from the cells of one row."""
-    if not any(cells):
+    if _NO_VALUE.issuperset(map(str.lower, cells)):
         return [math.nan] * 4
     numbers = re.split(r"[,;\s]+", cells[0].strip("[]() ")) if len(cells) == 1 else cells
     try:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Integer
 
 from calibrax_fn._contract.types import AnyArray, Size, typechecked
 from calibrax_fn.data.decoding import Transform, check_sizing, load_photo
-from calibrax_fn.data.tables import Texts
+from calibrax_fn.data.tables import Texts, plain
 from calibrax_fn.training.streams import Stream, stream
 
 
@@ -49,7 +49,7 @@ def select(
                 "These photos have no splits. Name a table's column with `split=`, or make a "
                 "split with `split_by_class` or `split_by_group`."
             )
-        chosen = np.array([name.casefold() == rows.casefold() for name in photos.splits], bool)
+        chosen = np.array([plain(name) == plain(rows) for name in photos.splits], bool)
         if not chosen.any():
             names = sorted(set(photos.splits.tolist()))
             raise ValueError(f"There is no split {rows!r}, only {names!r:.200}.")

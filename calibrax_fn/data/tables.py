@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -50,13 +51,13 @@ def read_table(
             f"{file} is not text in the encoding {encoding} ({error}). Save it as CSV UTF-8, or "
             'pass its `encoding`, such as "cp1252" or "utf-16".'
         ) from error
-    lines = list(io.StringIO(text))
+    lines = list(io.StringIO(text.replace("\N{NO-BREAK SPACE}", " ")))
     start, delimiter, header = _find_header(file, lines, columns)
-    places = {name: header.index(_plain(name)) for name in columns}
+    places = {name: header.index(plain(name)) for name in columns}
     table: dict[str, list[str]] = {name: [] for name in columns}
     for line, cells in _rows(file, lines, start, delimiter):
         # Files that were joined end to end repeat their header.
-        if _plain(cells[0]) == header[0] and list(map(_plain, cells)) == header:
+        if plain(cells[0]) == header[0] and list(map(plain, cells)) == header:
             continue
         if len(cells) > len(header):
             raise ValueError(
@@ -73,9 +74,10 @@ def read_table(
     return {name: np.array(cells, object) for name, cells in table.items()}
 
 
-def _plain(name: str) -> str:
-    """A column's name, such that `Class Name` is `class_name`."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+def plain(name: str) -> str:
+    """A name without the accidents of typing, such that `Class Name:` is `class_name`."""
+    folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".:")
+    return re.sub(r"[\s_-]+", "_", folded)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -89,20 +91,20 @@ def _find_header(
     file: FilePath, lines: list[str], columns: Sequence[str]
 ) -> tuple[int, str, list[str]]:
     """The header's place among the lines, its delimiter, and its plain names."""
-    wanted, nearest = set(map(_plain, columns)), []
+    wanted, nearest = set(map(plain, columns)), []
     for (start, line), delimiter in itertools.product(
         enumerate(lines[:_LINES_TO_HEADER]), _DELIMITERS
     ):
         line = line[: csv.field_size_limit()]
         cells = _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        header = list(map(_plain, cells))
+        header = list(map(plain, cells))
         if wanted.issubset(header):
-            if twice := [name for name in columns if header.count(_plain(name)) > 1]:
+            if twice := [name for name in columns if header.count(plain(name)) > 1]:
                 raise ValueError(f"{file} has more than one column named {twice[0]!r}.")
             return start, delimiter, header
         nearest.append((len(wanted.intersection(header)), len(cells) > 1, cells))
     *_, found = max(nearest, key=lambda guess: guess[:2], default=([],))
-    missing = [name for name in columns if _plain(name) not in map(_plain, found)]
+    missing = [name for name in columns if plain(name) not in map(plain, found)]
     raise ValueError(
         f"{file} has no column {' or '.join(map(repr, missing))}. The line most like a header, "
         f"with commas, semicolons, tabs or bars between its names, has {found!r:.300}."

@@ -22,6 +22,11 @@ def test_the_first_split_is_numbered_without_gaps():
     assert encoding.class_names == (5, 2**40, 0)
 
 
+def test_a_likely_typo_is_pointed_out():
+    with pytest.warns(UserWarning, match="'Big Tom' and 'big  tom'"):
+        assert data.encode_labels(["Big Tom"], ["big  tom"])[1].num_classes == 2
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="all strings or all integers"):
         data.encode_labels(["-1", "3"], unknown=-1)

@@ -66,7 +66,7 @@ def table(tmp_path):
 
 def test_a_table_with_every_column(table, tmp_path):
     photos = table(
-        "Path;Label;Split;Day;x;y;w;h\nin\\a.png;NA;Train;01;1;2;4,0;5\nin/b.png;;test;02;;;;\n",
+        "Path;Label;Split;Day;x;y;w;h\nin\\a.png;NA;Train.;01;1;2;4,0;5\nin/b.png;;test;02;NA;NA;;\n",
         split="split",
         group="day",
         box=list("xywh"),
@@ -80,7 +80,7 @@ def test_a_table_with_every_column(table, tmp_path):
     assert data.select(photos, (1, 0)).groups.tolist() == ["02", "01"]
     sizes = data.photo_stream(photos, transform=lambda photo: photo.size)
     assert [sizes.transform(row) for row in sizes.source] == [(4, 5), (12, 8)]
-    with pytest.raises(ValueError, match=r"no split 'val', only \['Train', 'test'\]"):
+    with pytest.raises(ValueError, match=r"no split 'val', only \['Train.', 'test'\]"):
         data.select(photos, "val")
 
 

@@ -49,6 +49,11 @@ def test_a_fault_is_named(tmp_path, text, message):
         read(tmp_path / "t.csv")
 
 
+def test_a_no_break_space_is_a_space(tmp_path):
+    (tmp_path / "t.csv").write_text("text,class_name\nHi,Big\xa0Tom\n", "utf-8")
+    assert read(tmp_path / "t.csv") == [["Hi", "Big Tom"]]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_asked_for_not_guessed(tmp_path, encoding):
     (tmp_path / "t.csv").write_text("text,class_name\ncafé,\n", encoding)
