@@ -46,7 +46,9 @@ def load_dinov2(files: Files, config: dict[str, Any], image_size: int | None) ->
 
     def arrange(take: Take) -> PyTree:
         def layer(at: str) -> PyTree:
-            return {ours: take_affine(take, f"{at}.{theirs}") for ours, theirs in _LAYER.items()} | {
+            return {
+                ours: take_affine(take, f"{at}.{theirs}") for ours, theirs in _LAYER.items()
+            } | {
                 "attention_scale": take(f"{at}.layer_scale1.lambda1"),
                 "mlp_scale": take(f"{at}.layer_scale2.lambda1"),
             }
@@ -116,7 +118,7 @@ def _forward(
 
 
 def _positions(table: Array, rows: int, columns: int) -> Float[Array, "1 tokens dim"]:
-    """The class token's position, and the square grid of the others stretched over these patches."""
+    """The class token's position, and the square grid of the others stretched to this size."""
     side, dim = math.isqrt(table.shape[1] - 1), table.shape[2]
     grid, cubic = table[0, 1:].reshape(side, side, dim), jax.image.ResizeMethod.CUBIC_PYTORCH
     grid = jax.image.resize(grid, (rows, columns, dim), cubic, antialias=False)

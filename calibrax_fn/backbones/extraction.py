@@ -122,7 +122,7 @@ def _batch_size(count: int, most: int) -> int:
 
 
 def _width(length: int) -> int:
-    """The next of 8, 12, 16, 24, 32, 48, 64, and then 128, 256 and so on, since long texts are few."""
+    """The next of 8, 12, 16, 24, 32, 48, 64, and then of the powers of two: long texts are few."""
     power = max(8, 1 << (length - 1).bit_length())
     return power * 3 // 4 if 8 < length <= power * 3 // 4 <= 48 else power
 

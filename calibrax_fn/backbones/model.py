@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from calibrax_fn._contract import options
@@ -18,19 +19,19 @@ class Backbone(eqx.Module):
 
     Attributes:
         weights: What fine-tuning changes. `weights["layers"]` lists the blocks, first to last.
-        statistics: What it never changes: BatchNorm's means and variances, or `None`.
         preprocess: From an RGB Pillow image to `(height, width, 3)` uint8 pixels, or from a list
             of texts to `(texts, length)` token ids.
         takes: `"photos"` or `"texts"`.
         dim: The size of an embedding.
+        statistics: What fine-tuning never changes: BatchNorm's means and variances, or `None`.
     """
 
     weights: dict[str, Any]
-    statistics: PyTree = trained_if(lambda _: False)
     forward: Callable[["Backbone", Array], Array] = eqx.field(static=True, repr=False)
     preprocess: Callable[[Any], Any] = eqx.field(static=True, repr=False)
     takes: str = eqx.field(static=True)
     dim: int = eqx.field(static=True)
+    statistics: PyTree = trained_if(lambda _: False)
 
 
 @typechecked
@@ -45,7 +46,7 @@ def with_head(backbone: Any, dim: Size, *, key: Key) -> dict[str, Any]:
     plain, head = parts(backbone)
     if head is not None:
         raise ValueError("This model has a head already.")
-    head = eqx.nn.Linear(plain.dim, options.size("dim", dim), key=key)
+    head = eqx.nn.Linear(plain.dim, options.size("dim", dim), key=jnp.asarray(key))
     return {"backbone": backbone, "head": head}
 
 

@@ -118,7 +118,7 @@ def _unit(x: Maps, weights: PyTree, statistics: PyTree, stride: int) -> Maps:
         # XLA's CPU products are up to twice as fast as its 1 × 1 convolutions.
         y = x[:, ::stride, ::stride] @ kernel[0, 0]
     else:
-        padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        padding, layout = [(len(kernel) // 2, len(kernel) // 2)] * 2, ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
     scale = weights["scale"] * jax.lax.rsqrt(statistics["variance"] + _EPSILON)
     shift = weights["bias"] - statistics["mean"] * scale

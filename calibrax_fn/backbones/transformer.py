@@ -14,7 +14,7 @@ Mask: TypeAlias = Bool[Array, "batch tokens"] | None
 
 
 class Encoder(NamedTuple):
-    """What the weights do not say. `norm_first` puts LayerNorm before a branch, not after its sum."""
+    """What the weights do not say. With `norm_first`, LayerNorm comes before each branch."""
 
     heads: int
     epsilon: float
@@ -34,8 +34,8 @@ def dense(x: Tokens, weights: PyTree) -> Tokens:
 def layer_norm(x: Tokens, weights: PyTree, epsilon: float) -> Tokens:
     """LayerNorm, with its moments in at least float32."""
     wide = x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-    y = jax.nn.standardize(wide, epsilon=epsilon, algorithm="stable").astype(x.dtype)
-    return y * weights["weight"][None, None] + weights["bias"][None, None]
+    y = jax.nn.standardize(wide, variance=wide.var(-1, keepdims=True), epsilon=epsilon)
+    return y.astype(x.dtype) * weights["weight"][None, None] + weights["bias"][None, None]
 
 
 @functools.partial(jax.jit, static_argnames=("encoder", "keep"))
@@ -55,7 +55,9 @@ def encoder_layer(
         return dense(x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)), weights["down"])
 
     for name, branch in (("attention", attention), ("mlp", mlp)):
-        norm = functools.partial(layer_norm, weights=weights[f"{name}_norm"], epsilon=encoder.epsilon)
+        norm = functools.partial(
+            layer_norm, weights=weights[f"{name}_norm"], epsilon=encoder.epsilon
+        )
         if encoder.norm_first:
             x = x[:, :keep] + branch(norm(x)) * weights[f"{name}_scale"][None, None]
         else:
