@@ -20,6 +20,7 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 from torch.utils.checkpoint import checkpoint
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+CENTRES = {losses.SubCenterArcFaceLoss: "sub_centers", losses.SoftTripleLoss: "centers_per_class"}
 
 
 class Peer(NamedTuple):
@@ -33,8 +34,7 @@ class Peer(NamedTuple):
 def in_torch(make):
     def build(params, emb, labels):
         loss, learned = make(params)
-        x = torch.tensor(np.asarray(emb), device=DEVICE, requires_grad=True)
-        y = torch.tensor(np.asarray(labels), device=DEVICE).long()
+        x, y = tensor(emb).requires_grad_(), tensor(labels).long()
 
         def call():
             value = loss(x, y)
@@ -46,25 +46,27 @@ def in_torch(make):
     return build
 
 
+def tensor(array):
+    return torch.tensor(np.asarray(array), device=DEVICE)
+
+
 def pml(make_loss, make_miner=None, **fields):
     def make(params):
-        if params is None:
-            loss, miner = make_loss(), make_miner and make_miner()
-            return (lambda x, y: loss(x, y, miner(x, y)) if miner else loss(x, y)), []
-        classes, _, dim = params.weight.shape
-        loss = make_loss(classes, dim).to(DEVICE)
-        loss.weight.data.copy_(torch.tensor(np.asarray(params.weight)).reshape(-1, dim))
-        return loss, [loss.weight]
+        shape = params.weight.shape if hasattr(params, "weight") else None
+        sizes = (shape[0], shape[2]) if shape else ()
+        centres = {CENTRES[make_loss]: shape[1]} if make_loss in CENTRES else {}
+        loss, miner = make_loss(*sizes, **centres).to(DEVICE), make_miner and make_miner()
+        for ours, theirs in zip(jax.tree.leaves(params), loss.state_dict().values()):
+            theirs.copy_(tensor(ours).reshape(theirs.shape))
+        mined = (lambda x, y: loss(x, y, miner(x, y))) if miner else loss
+        return mined, list(loss.parameters())
 
-    return Peer("pytorch-metric-learning", in_torch(make), **fields)
+    return Peer("PML", in_torch(make), **fields)
 
 
 def by_hand(function, **fields):
     def make(params):
-        learned = [
-            torch.tensor(np.asarray(leaf), device=DEVICE, requires_grad=True)
-            for leaf in jax.tree.leaves(params)
-        ]
+        learned = [tensor(leaf).requires_grad_() for leaf in jax.tree.leaves(params)]
         return (lambda x, y: function(x, y, *learned)), learned
 
     return Peer("PyTorch", in_torch(make), **fields)
@@ -142,9 +144,14 @@ def mined_triplets(kind):
     )
 
 
-def raw_triplets():
+def raw_triplets(**options):
     raw = distances.LpDistance(normalize_embeddings=False)
-    return losses.TripletMarginLoss(0.2, distance=raw, reducer=reducers.MeanReducer())
+    return losses.TripletMarginLoss(0.2, distance=raw, reducer=reducers.MeanReducer(), **options)
+
+
+def vicreg(_):
+    loss = losses.VICRegLoss()
+    return (lambda x, y: loss(x[0], ref_emb=x[1])), []
 
 
 def optax_ntxent(_):
@@ -186,4 +193,24 @@ PEERS = {
         from_calibrax(calibrax.ProxyAnchorLoss, equals=None),
     ],
     "softmax": [by_hand(softmax)],
+    "normalized_softmax": [pml(losses.NormalizedSoftmaxLoss)],
+    "sphereface": [pml(losses.SphereFaceLoss)],
+    "soft_triple": [pml(losses.SoftTripleLoss)],
+    "triplet_margin soft": [pml(lambda: raw_triplets(smooth_loss=True), equals={"soft": True})],
+    "multi_similarity": [pml(losses.MultiSimilarityLoss)],
+    "circle": [pml(losses.CircleLoss)],
+    "nca": [pml(losses.NCALoss)],
+    "n_pairs": [pml(losses.NPairsLoss)],
+    "lifted_structure": [pml(losses.LiftedStructureLoss)],
+    "generalized_lifted_structure": [pml(losses.GeneralizedLiftedStructureLoss)],
+    "margin": [pml(lambda: losses.MarginLoss(learn_beta=True))],
+    "angular": [pml(losses.AngularLoss)],
+    "tuplet_margin": [pml(losses.TupletMarginLoss)],
+    "ranked_list": [pml(lambda: losses.RankedListLoss(0.4, 10.0))],
+    "histogram": [pml(losses.HistogramLoss)],
+    "fast_ap": [pml(losses.FastAPLoss)],
+    "pnp": [pml(losses.PNPLoss, largest_batch=300)],
+    "threshold_consistent_margin": [pml(losses.ThresholdConsistentMarginLoss)],
+    "dynamic_soft_margin": [pml(losses.DynamicSoftMarginLoss)],
+    "vicreg": [Peer("PML", in_torch(vicreg))],
 }
