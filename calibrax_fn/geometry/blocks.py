@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Integer, PyTree
 
 from calibrax_fn._contract.placement import free_axes, free_devices, varying_like
-from calibrax_fn.geometry.fused import with_fused_gradient
+from calibrax_fn.geometry.fused import recomputed, with_fused_gradient
 
 Carry = TypeVar("Carry")
 
@@ -30,6 +30,11 @@ class Block(NamedTuple):
     positive: Bool[Array, "rows columns"]
     negative: Bool[Array, "rows columns"]
     anchors: Integer[Array, "rows"]
+
+
+def row_count(block: Block, pairs: Bool[Array, "rows columns"]) -> Float[Array, "rows"]:
+    """How many each row has, in the scores' dtype: XLA adds up floats faster than integers."""
+    return pairs.sum(1, dtype=block.scores.dtype)
 
 
 class ScoreMatrix(eqx.Module):
@@ -56,12 +61,18 @@ def _padded(rows: PyTree, height: int) -> PyTree:
     )
 
 
-def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:
-    """The rows as `(blocks, rows of a block, ...)`, in blocks as even as can be."""
+def _block_count(matrix: ScoreMatrix, most: int | None) -> int:
     height, width = matrix.shape[0], -(-matrix.shape[1] // free_devices())
     fitting = max(1, min(max(_LEAST_ROWS, _BLOCK_SCORES // width), _MOST_SCORES // width))
-    count = -(-height // (most or fitting))
-    size = -(-height // count)
+    least = -(-height // (most or fitting))
+    # Blocks that divide the rows need no padded copy of them.
+    return next((n for n in range(least, least * 8 // 5 + 1) if height % n == 0), least)
+
+
+def _stacked_rows(matrix: ScoreMatrix, most: int | None) -> PyTree:
+    """The rows as `(blocks, rows of a block, ...)`, in blocks as even as can be."""
+    count = _block_count(matrix, most)
+    size = -(-matrix.shape[0] // count)
     padded = _padded(matrix.rows, count * size)
     return jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), padded)
 
@@ -89,11 +100,12 @@ def map_blocks(
     """`formula(block, options)` for all rows. Its gradient computes each block a second time."""
 
     def run(matrix: ScoreMatrix, options: PyTree) -> PyTree:
-        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
         def one(rows: PyTree) -> PyTree:
             return formula(matrix.read(rows, matrix.shared), options)
 
-        stacked = jax.lax.map(one, _stacked_rows(matrix, chunk_size))
+        if _block_count(matrix, chunk_size) == 1:
+            return one(matrix.rows)
+        stacked = jax.lax.map(recomputed(one), _stacked_rows(matrix, chunk_size))
         return jax.tree.map(lambda x: jnp.concatenate(x)[: matrix.shape[0]], stacked)
 
     return jax.tree.map(lambda x: x[: matrix.shape[0]], _on_each_device(run, matrix, options))
@@ -108,15 +120,17 @@ def fold_blocks(
 ) -> Carry:
     """Pass a carry through `step(carry, block, options)` with each block in turn.
 
-    Each device has a carry of its own. They come back along a new first axis.
+    Each device has a carry of its own. They come back along a new first axis. The gradient keeps
+    every carry, and computes each block a second time.
     """
 
     def run(matrix: ScoreMatrix, given: tuple[Carry, PyTree]) -> Carry:
         def one(carry: Carry, rows: PyTree) -> tuple[Carry, None]:
             return step(carry, matrix.read(rows, matrix.shared), given[1]), None
 
-        end = jax.lax.scan(one, varying_like(given[0], matrix), _stacked_rows(matrix, chunk_size))
-        return jax.tree.map(lambda x: x[None], end[0])
+        first = varying_like(given[0], matrix)
+        end, _ = jax.lax.scan(recomputed(one), first, _stacked_rows(matrix, chunk_size))
+        return jax.tree.map(lambda x: x[None], end)
 
     return _on_each_device(run, matrix, (start, options))
 
@@ -163,7 +177,7 @@ def _sum_here(
         common_grad, ((totals, counts), row_grad) = jax.lax.scan(step, zeros, (moving[0], fixed[0]))
         return (totals.sum(), counts.sum()), (row_grad, common_grad)
 
+    if _block_count(matrix, chunk_size) == 1:
+        return one(matrix.rows, (matrix.shared, options))
     operands = _stacked_rows(matrix, chunk_size), (matrix.shared, options)
-    if len(jax.tree.leaves(operands[0])[0]) == 1:
-        return one(matrix.rows, operands[1])
     return with_fused_gradient(value, value_and_grad, varying_like(operands, operands))

@@ -13,8 +13,8 @@ from calibrax_fn.geometry.fused import keeping_rule
 from calibrax_fn.geometry.products import gram, inner_products
 from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
 
-# Beside the distances, a measure may be this, the cosine similarity.
-SIMILARITY = "similarity"
+# Beside the distances, a measure may be the cosine similarity, or the raw inner product.
+SIMILARITY, PRODUCT = "similarity", "product"
 
 
 def keeps_lengths(measure: str) -> bool:
@@ -27,6 +27,8 @@ def to_points(
 ) -> list[Float[Array, "_ dim"]]:
     """The vectors whose inner products give `measure`. `where` marks the last set's real rows."""
     dtype = working_dtype(*sets)
+    if measure == PRODUCT:
+        return [x.astype(dtype) for x in sets]
     if keeps_lengths(measure):
         others = [jnp.ones(len(x), bool) for x in sets[:-1]]
         real = None if where is None else jnp.concatenate([*others, where])
@@ -43,7 +45,7 @@ def from_products(
     needed: Bool[Array, "#rows #columns"],
 ) -> Float[Array, "rows columns"]:
     """`measure` between points, given their products. It is accurate wherever it is `needed`."""
-    if measure == SIMILARITY:
+    if measure in (SIMILARITY, PRODUCT):
         return products
     if measure == "cosine":
         return 1 - products

@@ -17,13 +17,18 @@ from jaxtyping import Array, PyTree
 Result: TypeAlias = tuple[Array, PyTree]
 
 
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The body of a loop, whose gradient runs it again and does not store what it computed."""
+    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+
+
 def keeping_rule(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `custom_jvp` function, for its own rule to call if its body has another derivative.
 
     When JAX differentiates a `scan`, it replaces such calls by their bodies, so that a second
     derivative would silently miss the rule. It does not look inside a checkpoint.
     """
-    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    return recomputed(function)
 
 
 def with_fused_gradient(

@@ -20,9 +20,9 @@ from calibrax_fn.geometry.distances import from_products, to_points
 from calibrax_fn.geometry.masks import masks_between, members
 from calibrax_fn.geometry.products import gram, inner_products
 
-# Up to this batch size all products are formed at once (16 MB), because the symmetry of the whole
+# Up to this batch size all products are formed at once (6 MB), because the symmetry of the whole
 # saves a third of the work. Past it they leave the cache, and each block forms its own.
-_WHOLE_GRAM = 2048
+_WHOLE_GRAM = 1250
 _LEAST_TO_FOLD = 512
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Integer, PyTree
 
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.fused import with_fused_gradient
+from calibrax_fn.geometry.fused import recomputed, with_fused_gradient
 from calibrax_fn.geometry.reductions import first_true, row_pick
 
 Carry = TypeVar("Carry")
@@ -90,7 +90,7 @@ def sum_over_positives_sharing(
         positive = Positive(ordinal, column, found, row_pick(block.scores, column), here)
         return jnp.where(found, term(block, positive, shared), 0)
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @recomputed
     def trip(ordinal: Array) -> Array:
         return jax.lax.cond(
             ordinal < trips, terms, lambda _: jnp.zeros_like(block.scores[:, 0]), ordinal

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from calibrax_fn._contract.options import number
 from calibrax_fn._contract.types import LossValue, Scalar
-from calibrax_fn.geometry.blocks import Block
+from calibrax_fn.geometry.blocks import Block, row_count
 from calibrax_fn.geometry.positives import Positive, sum_over_positives_sharing
 from calibrax_fn.geometry.products import inner_products
 from calibrax_fn.geometry.reductions import lookup, row_logsumexp, softplus
@@ -45,7 +45,9 @@ def angular_loss(pairs: Pairs, *, alpha: Scalar = math.radians(40)) -> LossValue
 
     def terms(block: Block, rows: Array, columns: Array, tan2: Array) -> Terms:
         shared, by_row = (rows[block.anchors], columns, tan2), pairs.reduction == "none"
-        return sum_over_positives_sharing(term, block, shared, by_row), block.positive.sum(1)
+        return sum_over_positives_sharing(term, block, shared, by_row), row_count(
+            block, block.positive
+        )
 
     rows, others = normalize(emb), reference.get("ref_emb")
     points = {"rows": rows, "columns": rows if others is None else normalize(others)}

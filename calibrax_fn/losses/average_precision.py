@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from calibrax_fn._contract.options import one_of, positive
 from calibrax_fn._contract.types import LossValue, Scalar, Size
-from calibrax_fn.geometry.blocks import Block
+from calibrax_fn.geometry.blocks import Block, row_count
 from calibrax_fn.geometry.positives import Positive, sum_over_positives
 from calibrax_fn.geometry.reductions import mean_of, row_sum
 from calibrax_fn.losses.entry import Terms, reduce_rows
@@ -46,7 +46,7 @@ def smooth_ap_loss(pairs: Pairs, *, temperature: Scalar = 0.01, chunk_size: Size
         return row_sum(above, block.negative) / (above.sum(1) + 0.5)
 
     def terms(block: Block, temperature: Array) -> Terms:
-        count = block.positive.sum(1, dtype=block.scores.dtype)
+        count = row_count(block, block.positive)
         return mean_of(sum_over_positives(imprecision, block, temperature), count), count > 0
 
     return reduce_rows(terms, pairs.matrix, pairs.reduction, chunk_size, temperature=temperature)
@@ -112,7 +112,7 @@ def pnp_loss(
         return _PNP_VARIANTS[variant](ahead, *options[1:])[:, 0]
 
     def terms(block: Block, options: tuple[Array, ...]) -> Terms:
-        count = block.positive.sum(1, dtype=block.scores.dtype)
+        count = row_count(block, block.positive)
         total = sum_over_positives(lambda block, p, o: penalty(block, p.score, o), block, options)
         if include_self and pairs.within:
             own = jnp.where(count > 0, penalty(block, jnp.ones_like(count), options), 0)

@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool, Float
 
 from calibrax_fn._contract.options import one_of
 from calibrax_fn._contract.types import LossValue, Size
-from calibrax_fn.geometry.blocks import Block, map_blocks
+from calibrax_fn.geometry.blocks import Block, map_blocks, row_count
 from calibrax_fn.geometry.histograms import split_histograms
 from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.losses.entry import Terms, no_terms
@@ -66,7 +66,7 @@ def fast_ap_loss(block: Block, *, num_bins: Size = 10) -> Terms:
     """
     positive, negative = _histograms(block, num_bins)
     wrong, ranked = jnp.cumsum(negative, 1), jnp.cumsum(positive + negative, 1)
-    count = block.positive.sum(1, dtype=positive.dtype)
+    count = row_count(block, block.positive)
     return mean_of((positive * wrong / jnp.where(ranked > 0, ranked, 1)).sum(1), count), count > 0
 
 

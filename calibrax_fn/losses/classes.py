@@ -15,7 +15,7 @@ from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Scalar, Where
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix
 from calibrax_fn.geometry.distances import SIMILARITY, from_products, to_points
-from calibrax_fn.geometry.masks import masks_between, members
+from calibrax_fn.geometry.masks import Members, masks_between, members
 from calibrax_fn.geometry.products import inner_products
 from calibrax_fn.geometry.reductions import is_column, row_pick
 from calibrax_fn.geometry.vectors import normalize, working_dtype
@@ -25,42 +25,46 @@ from calibrax_fn.losses.params import LinearHead, Proxies
 
 
 class ClassBlock(NamedTuple):
-    """Some rows of a batch, scored against every class."""
+    """Some rows of a batch, scored against some classes."""
 
     scores: Float[Array, "rows classes"]
     others: Bool[Array, "rows classes"]  # All but the row's own class; none for a masked row.
-    own: Float[Array, "rows"]  # The score of the row's own class.
+    own: Float[Array, "rows"]  # The score of the row's own class, or 0 if it is not among these.
     kept: Bool[Array, "rows"]
     anchors: Integer[Array, "rows"]
 
 
-def against_classes(
-    params: Proxies | LinearHead | Frozen,
-    emb: Embeddings,
-    labels: Labels,
-    where: Where,
-    measure: str,
-    precision: Precision,
-    softness: Scalar | None = None,
-) -> ScoreMatrix:
-    """The batch as rows and the classes as columns: a head's logits, or `measure` to proxies.
+class Scoring(NamedTuple):
+    """How a row is scored against a class that has proxies. A head gives its logits.
 
     A class scores its best centre or, with `softness`, their mean under a softmax that soft.
+    """
+
+    measure: str
+    precision: Precision
+    softness: Scalar | None = None
+
+
+def against_classes(
+    params: Proxies | LinearHead | Frozen, emb: Embeddings, batch: Members, scoring: Scoring
+) -> ScoreMatrix:
+    """The batch as rows and the classes as columns.
+
     On a mesh each device scores its own classes, so that none needs the whole table.
     """
-    table, batch = without_marks(params), members(labels, where)
+    table = without_marks(params)
     if isinstance(table, LinearHead):
         dtype = working_dtype(emb, table.weight)
         points, centres = jnp.asarray(emb, dtype), [table.weight.astype(dtype)]
         bias = table.bias.astype(dtype)
     else:
         *centres, points = to_points(
-            measure, *jnp.unstack(table.weight, axis=1), jnp.asarray(emb), where=batch.kept
+            scoring.measure, *jnp.unstack(table.weight, axis=1), jnp.asarray(emb), where=batch.kept
         )
         bias = None
-    read = functools.partial(_read_rows, measure, precision)
+    read = functools.partial(_read_rows, scoring.measure, scoring.precision)
     shape = len(points), len(table.weight)
-    shared = *split_along((centres, bias), 0), softness
+    shared = *split_along((centres, bias), 0), scoring.softness
     return ScoreMatrix(read, shape, (points, batch), shared, by_columns=True)
 
 
@@ -75,6 +79,27 @@ def _read_rows(measure: str, precision: Precision, rows: PyTree, shared: PyTree)
     scores = split_along(scores if bias is None else scores + bias[None, :], 1)
     others = batch.kept[:, None] & ~is_column(batch.labels, scores.shape[1])
     return ClassBlock(scores, others, row_pick(scores, batch.labels), batch.kept, batch.index)
+
+
+def runs_of_classes(
+    params: Proxies | LinearHead | Frozen, emb: Embeddings, batch: Members, scoring: Scoring
+) -> ScoreMatrix:
+    """The same scores, read a run of classes at a time, each against the whole batch."""
+    table = without_marks(params)
+    classes = members(jnp.arange(len(table.weight), dtype=jnp.int32))
+    read = functools.partial(_read_run, scoring.measure, scoring.precision)
+    shared = emb, batch, scoring.softness
+    return ScoreMatrix(read, (len(table.weight), len(emb)), (table, classes), shared)
+
+
+def _read_run(measure: str, precision: Precision, rows: PyTree, shared: PyTree) -> ClassBlock:
+    (table, classes), (emb, batch, softness) = rows, shared
+    place = batch.labels.astype(jnp.int32) - classes.index[0]
+    scoring = Scoring(measure, precision, softness)
+    matrix = against_classes(table, emb, batch._replace(labels=place), scoring)
+    block = matrix.read(matrix.rows, matrix.shared)
+    own = jnp.where((place >= 0) & (place < classes.kept.sum()), block.own, 0)
+    return block._replace(others=block.others & classes.kept[None, :], own=own)
 
 
 def classes_against(
@@ -134,6 +159,6 @@ def class_logits(
     >>> cfn.class_logits(cfn.Proxies(jnp.eye(2)[:, None]), jnp.array([[0.0, 2.0]])).tolist()
     [[0.0, 1.0]]
     """
-    unlabelled = jnp.zeros(len(emb), jnp.int32)
-    matrix = against_classes(params, emb, unlabelled, None, SIMILARITY, precision)
+    unlabelled = members(jnp.zeros(len(emb), jnp.int32))
+    matrix = against_classes(params, emb, unlabelled, Scoring(SIMILARITY, precision))
     return matrix.read(matrix.rows, matrix.shared).scores

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from calibrax_fn._contract.options import non_negative, one_of
 from calibrax_fn._contract.types import LossValue, Scalar
-from calibrax_fn.geometry.blocks import Block
+from calibrax_fn.geometry.blocks import Block, row_count
 from calibrax_fn.geometry.distances import SIMILARITY
 from calibrax_fn.geometry.matrices import half_of_pairs, worth_folding
 from calibrax_fn.geometry.reductions import row_sum, softplus
@@ -33,7 +33,7 @@ def contrastive_loss(pairs: Pairs, *, margin: Scalar = 1.0) -> LossValue:
     def terms(block: Block, margin: Array) -> Terms:
         d, valid = block.scores, block.positive | block.negative
         gap = jnp.where(block.positive, d, jax.nn.relu(margin - d))
-        return share * row_sum(jnp.square(gap), valid), share * valid.sum(1, dtype=d.dtype)
+        return share * row_sum(jnp.square(gap), valid), share * row_count(block, valid)
 
     return reduce_rows(terms, pairs.matrix, pairs.reduction, margin=margin)
 
@@ -89,7 +89,7 @@ def threshold_consistent_margin_loss(
     def hard_pairs(block: Block, margin: Array, positive: bool) -> Terms:
         excess = margin - block.scores if positive else block.scores - margin
         hard = (block.positive if positive else block.negative) & (excess >= 0)
-        return row_sum(excess, hard), hard.sum(1)
+        return row_sum(excess, hard), row_count(block, hard)
 
     pull = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=pos_margin, positive=True)
     push = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=neg_margin, positive=False)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract.types import LossValue, Scalar
-from calibrax_fn.geometry.blocks import Block, ScoreMatrix, fold_blocks, map_blocks
+from calibrax_fn.geometry.blocks import Block, ScoreMatrix, fold_blocks, map_blocks, row_count
 from calibrax_fn.geometry.reductions import logaddexp, row_logsumexp, row_sum, split_logsumexp
 from calibrax_fn.losses.entry import Terms, no_terms, reduce_rows
 from calibrax_fn.losses.pair_losses import Pairs, by_rows, pair_loss, twin
@@ -36,7 +36,7 @@ def lifted_structure_loss(
     def terms(block: Block, of_rows: Array, of_columns: Array, margin: Array) -> Terms:
         nearest = logaddexp(of_rows[block.anchors][:, None], of_columns[None, :])
         hinge = jax.nn.relu(block.scores + nearest + margin)
-        return row_sum(jnp.square(hinge), block.positive) / 2, block.positive.sum(1)
+        return row_sum(jnp.square(hinge), block.positive) / 2, row_count(block, block.positive)
 
     of_rows = map_blocks(nearness, pairs.matrix, None)
     of_columns = of_rows if pairs.within else _column_nearness(pairs.matrix, of_rows.dtype)
@@ -45,7 +45,6 @@ def lifted_structure_loss(
 
 
 def _column_nearness(matrix: ScoreMatrix, dtype: Any) -> Float[Array, "columns"]:
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def step(so_far: Array, block: Block, _: None) -> Array:
         return logaddexp(so_far, row_logsumexp(-block.scores.T, block.negative.T))
 

@@ -4,12 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from calibrax_fn._contract.options import non_negative
-from calibrax_fn._contract.types import LossValue, Scalar
+from calibrax_fn._contract.types import LossValue, Reference, Scalar
 from calibrax_fn.geometry.blocks import Block, map_blocks
-from calibrax_fn.geometry.matrices import given_scores
-from calibrax_fn.geometry.products import inner_products
-from calibrax_fn.geometry.reductions import first_true
-from calibrax_fn.geometry.vectors import normalize as unit
+from calibrax_fn.geometry.distances import PRODUCT, SIMILARITY, to_points
+from calibrax_fn.geometry.matrices import batch_pairs
+from calibrax_fn.geometry.reductions import first_true, row_logsumexp, row_pick, softplus
 from calibrax_fn.losses.entry import Terms, no_terms, reduce_rows
 from calibrax_fn.losses.ntxent import against_negatives
 from calibrax_fn.losses.pair_losses import Pairs, pair_loss, twin
@@ -28,32 +27,33 @@ def n_pairs_loss(pairs: Pairs, *, normalize: bool = True, norm_weight: Scalar = 
     >>> round(float(cfn.n_pairs_loss(None, jnp.eye(4), jnp.array([0, 0, 1, 1]))), 4)
     0.6931
     """
-
-    def terms(block: Block, penalty: Array | None = None) -> Terms:
-        totals, counts = against_negatives(block, block.scores, block.scores)
-        return totals + (
-            0 if penalty is None else jnp.where(counts, penalty[block.anchors], 0)
-        ), counts
-
     if pairs.batch is None:
-        return reduce_rows(terms, pairs.matrix, pairs.reduction)
+        return reduce_rows(_each_positive, pairs.matrix, pairs.reduction)
     emb, labels, _, precision, _ = pairs.batch
     if len(emb) < 2:
         return no_terms(pairs.matrix, pairs.reduction)
     partner, found = map_blocks(lambda block, _: first_true(block.positive), pairs.matrix, None)
     anchors = _first_of_each_class(jnp.asarray(labels), found)
     used, positives = anchors < len(emb), partner.at[anchors].get(mode="fill", fill_value=len(emb))
-    points = unit(emb) if normalize else jnp.asarray(emb)
-    a, p = (points.at[rows].get(mode="fill", fill_value=0) for rows in (anchors, positives))
-    matches = jnp.eye(len(a), dtype=bool)
-    matrix = given_scores(inner_products(a, p, precision), matches, used[:, None] & used[None, :])
+    a, p = (jnp.take(emb, rows, 0, fill_value=0) for rows in (anchors, positives))
+    a, p = to_points(SIMILARITY if normalize else PRODUCT, a, p)
+    others = Reference(ref_emb=p, ref_labels=anchors, ref_where=used)
+    matrix = batch_pairs(a, anchors, used, PRODUCT, precision, others)
     penalty = norm_weight * (jnp.square(a) + jnp.square(p)).sum(1) / 2
-    value = reduce_rows(terms, matrix, pairs.reduction, penalty=penalty)
-    return (
-        jnp.zeros(len(emb), value.dtype).at[anchors].set(value, mode="drop")
-        if value.ndim
-        else value
-    )
+    value = reduce_rows(_one_positive, matrix, pairs.reduction, penalty=penalty)
+    if pairs.reduction != "none":
+        return value
+    return jnp.zeros(len(emb), value.dtype).at[anchors].set(value, mode="drop")
+
+
+def _each_positive(block: Block) -> Terms:
+    return against_negatives(block, block.scores, block.scores)
+
+
+def _one_positive(block: Block, penalty: Array) -> Terms:
+    odds = row_logsumexp(block.scores, block.negative) - row_pick(block.scores, block.anchors)
+    used = block.positive.any(1)
+    return softplus(odds) + jnp.where(used, penalty[block.anchors], 0), used
 
 
 def _first_of_each_class(

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from calibrax_fn._contract.options import angle
 from calibrax_fn._contract.types import Scalar
-from calibrax_fn.geometry.blocks import Block
+from calibrax_fn.geometry.blocks import Block, row_count
 from calibrax_fn.geometry.distances import cos_of_sum
 from calibrax_fn.geometry.reductions import (
     mean_of,
@@ -26,7 +26,7 @@ def _against_all(block: Block, temperature: Scalar) -> Terms:
     # With the best score at 0, a low temperature cannot cancel a small loss away.
     best = jnp.where(valid, jax.lax.stop_gradient(block.scores), -jnp.inf).max(1, keepdims=True)
     logits = jnp.where(valid, block.scores - best, 0) / temperature
-    count = block.positive.sum(1, dtype=logits.dtype)
+    count = row_count(block, block.positive)
     total = jnp.where(count > 0, row_sum(jnp.exp(logits), valid), 1)
     return jnp.log(total) - mean_of(row_sum(logits, block.positive), count), count > 0
 
@@ -38,9 +38,8 @@ def against_negatives(
 ) -> Terms:
     """A term for each positive pair: the cross-entropy of its logit among the row's negatives'."""
     negatives = row_logsumexp(as_negative, block.negative)
-    return row_sum(softplus(negatives[:, None] - as_positive), block.positive), block.positive.sum(
-        1
-    )
+    terms = softplus(negatives[:, None] - as_positive)
+    return row_sum(terms, block.positive), row_count(block, block.positive)
 
 
 @pair_loss()

@@ -7,8 +7,9 @@ from calibrax_fn._contract.options import one_of
 from calibrax_fn._contract.types import LossValue, Scalar
 from calibrax_fn.geometry.blocks import Block
 from calibrax_fn.geometry.reductions import mean_of, softplus, split_logsumexp
-from calibrax_fn.losses.class_losses import Labelled, class_loss, cross_entropy
+from calibrax_fn.losses.class_losses import Labelled, class_loss
 from calibrax_fn.losses.classes import classes_against
+from calibrax_fn.losses.cross_entropy import cross_entropy
 from calibrax_fn.losses.entry import Terms, reduce_rows
 from calibrax_fn.losses.freezing import Frozen
 from calibrax_fn.losses.params import Proxies

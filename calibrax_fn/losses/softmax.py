@@ -8,7 +8,8 @@ from calibrax_fn._contract.options import angle, non_negative, number, unless_ze
 from calibrax_fn._contract.types import AnyArray, LossValue, Scalar
 from calibrax_fn.geometry.distances import cos_of_sum, safe_sqrt, sine
 from calibrax_fn.geometry.vectors import normalize
-from calibrax_fn.losses.class_losses import Labelled, class_loss, cross_entropy, of_own_class
+from calibrax_fn.losses.class_losses import Labelled, class_loss, of_own_class
+from calibrax_fn.losses.cross_entropy import cross_entropy
 from calibrax_fn.losses.freezing import Frozen, unfreeze
 from calibrax_fn.losses.params import LinearHead, Proxies
 

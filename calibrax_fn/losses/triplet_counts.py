@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from calibrax_fn.geometry.blocks import Block
+from calibrax_fn.geometry.blocks import Block, row_count
 from calibrax_fn.geometry.positives import Positive, fold_positives
 from calibrax_fn.miners.mined import MinedIndices, fold_triplets, negatives_with
 
@@ -62,7 +62,7 @@ def all_triplets(block: Block, mined: MinedIndices | None) -> Counts:
     """The `Counts` of every triplet. They are floats: a batch of 4096 can overflow int32."""
     if mined is not None:
         return count_triplets(lambda d_ap, _: jnp.ones_like(d_ap), block, mined)
-    p, n = (side.sum(1, dtype=block.scores.dtype) for side in (block.positive, block.negative))
+    p, n = (row_count(block, side) for side in (block.positive, block.negative))
     weights = jnp.where(block.positive, n[:, None], jnp.where(block.negative, -p[:, None], 0))
     return Counts(weights, p * n)
 
