@@ -1,7 +1,8 @@
 """Random changes to batches of images, for the trainer's `augment=`.
 
 Each takes `(batch, height, width, channels)`, as uint8 or as floats in [0, 1], and a key. It
-returns floats in [0, 1] of the same shape, and draws anew for each image.
+draws anew for each image, and keeps the shape and the dtype, so that the model sees one scale in
+training and in `embed`.
 """
 
 import math
@@ -76,7 +77,7 @@ def affine_jitter(
         shift: As a share of the image's side, drawn for each axis.
 
     >>> data.affine_jitter()(np.zeros((2, 28, 28, 1), np.uint8), jax.random.key(0)).dtype
-    dtype('float32')
+    dtype('uint8')
     """
     turn = options.number("in radians, from 0 to π", lambda x: (x >= 0) & (x <= math.pi))
     most_angle, most_zoom = turn("rotation", rotation), options.fraction("scale", scale)
@@ -168,7 +169,9 @@ def _each(
                 f"Images must be (batch, height, width, channels), with at most {_MOST_CHANNELS} "
                 f"channels, but have shape {batch.shape}."
             )
-        return change_all(check(as_float(batch)), key)
+        changed = change_all(check(as_float(batch)), key)
+        scaled = jnp.round(255 * changed) if batch.dtype == jnp.uint8 else changed
+        return scaled.astype(jnp.result_type(batch))
 
     return augment
 
@@ -191,4 +194,4 @@ def _warp(image: Array, matrix: Float[Array, "2 2"], shift: Float[Array, "2"]) -
     ]
     planes = jax.vmap(lambda plane: map_coordinates(plane, places, 1, "nearest"), 2, 2)(image)
     # Rounding can carry a blend of ones just past 1.
-    return jnp.minimum(planes, image.max())
+    return jnp.where(jnp.abs(planes - 1) < 1e-6, 1, planes)

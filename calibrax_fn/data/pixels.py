@@ -27,9 +27,8 @@ def normalize_images(
 ) -> Float[Array, "*batch height width channels"]:
     """`(x − mean) / std`, with `x` the pixels in [0, 1]: uint8 is divided by 255, floats are not.
 
-    Make it the first step of the model. `embed` does not run `augment`, so the model gets floats in
-    training and uint8 afterwards, and this gives both one scale. Floats far outside [0, 1] raise
-    or, under tracing, become NaN.
+    Make it the first step of the model, and not part of `augment`, which `embed` does not run.
+    Floats far outside [0, 1] raise or, under tracing, become NaN.
 
     Args:
         images: One or a batch, with channels last.

@@ -16,9 +16,9 @@ from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.geometry.vectors import working_dtype
 from calibrax_fn.losses.calling import call_loss
 from calibrax_fn.losses.traits import traits_of
-from calibrax_fn.training.convolutions import with_fast_convolutions
 from calibrax_fn.training.examples import take
 from calibrax_fn.training.layout import placed, within
+from calibrax_fn.training.rewriting import with_fast_kernels
 from calibrax_fn.training.state import TrainState, split_params
 from calibrax_fn.training.step import Log, Recipe, apply_gradient, batch_gradient
 
@@ -57,7 +57,7 @@ def scan_batches(
     count = -(-size // batch_size)
     if not traits_of(recipe.loss).masks:
         recipe = recipe._replace(loss=_with_padding_cut(recipe.loss, last_mask(size, batch_size)))
-    gradient_of = with_fast_convolutions(functools.partial(batch_gradient, recipe))
+    gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe))
 
     def step(carry: PyTree, batch: Schedule) -> tuple[PyTree, Log]:
         state, pending = placed(recipe.layout, carry)

@@ -24,6 +24,7 @@ from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.forward import forward
 from calibrax_fn.training.layout import Layout, check_tables, make_layout, placed, within
 from calibrax_fn.training.mixed_precision import check_compute_dtype
+from calibrax_fn.training.rewriting import with_fast_kernels
 from calibrax_fn.training.state import Optimizer, TrainState, packed, split_params
 
 Log: TypeAlias = dict[str, Array]
@@ -87,7 +88,8 @@ def make_train_step(
     ) -> tuple[TrainState, Log]:
         mask = where if fixed is None else np.array(fixed)
         with within(layout):
-            state, gradient, log = batch_gradient(recipe, state, inputs, labels, mask)
+            gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe, where=mask))
+            state, gradient, log = gradient_of(state, inputs, labels)
             state = apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"])
             return placed(layout, (state, log))
 

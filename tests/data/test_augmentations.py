@@ -31,8 +31,10 @@ def test_all_together_under_jit():
     steps = data.random_resized_crop(), data.affine_jitter(), data.colour_jitter(hue=0.2)
     augment = jax.jit(data.compose(data.random_flip(), *steps))
     varied = np.asarray(augment(IMAGES, KEY))
-    assert (varied.shape, varied.dtype) == (IMAGES.shape, np.float32)
-    assert 0 <= varied.min() < varied.max() <= 1
+    assert (varied.shape, varied.dtype) == (IMAGES.shape, np.uint8)
+    floats = np.asarray(augment(IMAGES / 255, KEY))
+    assert 0 <= floats.min() < floats.max() <= 1
+    assert np.abs(varied / 255 - floats).mean() < 0.5 / 255
     assert len(np.unique(varied.sum((1, 2, 3)))) == len(IMAGES)
     np.testing.assert_array_equal(augment(IMAGES, KEY), varied)
     assert not np.allclose(augment(IMAGES, jax.random.key(1)), varied)
@@ -41,10 +43,10 @@ def test_all_together_under_jit():
 def test_flip_mirrors_some_images_from_either_scale():
     flip, floats = data.random_flip(0.25), IMAGES / 255
     varied = flip(IMAGES, KEY)
-    mirrored = np.isclose(varied, floats[:, :, ::-1]).all((1, 2, 3))
+    mirrored = (varied == IMAGES[:, :, ::-1]).all((1, 2, 3))
     assert 8 <= mirrored.sum() <= 24
-    np.testing.assert_allclose(np.asarray(varied)[~mirrored], floats[~mirrored], atol=1e-6)
-    np.testing.assert_allclose(flip(floats, KEY), varied, atol=1e-6)
+    np.testing.assert_array_equal(varied[~mirrored], IMAGES[~mirrored])
+    np.testing.assert_allclose(flip(floats, KEY), np.asarray(varied) / 255, atol=1e-6)
 
 
 def test_jitter_turns_rigidly_and_shifts_by_a_share_of_each_side():

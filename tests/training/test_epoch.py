@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import calibrax_fn as cfn
-from calibrax_fn.training.convolutions import with_fast_convolutions
+from calibrax_fn.training.rewriting import with_fast_kernels
 from tests.grid import assert_close, assert_same_bits, normal
 from tests.training.runs import INPUTS, KEY, LABELS, linear_state
 
@@ -120,7 +120,28 @@ def test_relaid_convolutions_give_the_same_values_and_gradients():
         return jnp.square(jax.vmap(eqx.combine(both[0], rest))(both[1])).mean()
 
     both = arrays, normal(0, 3, 2, 7, 6)
-    assert_close(jax.jit(with_fast_convolutions(function))(both), jax.jit(function)(both))
+    assert_close(jax.jit(with_fast_kernels(function))(both), jax.jit(function)(both))
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((2, 2), (2, 2), "VALID"),
+        ((3, 3), (2, 2), "SAME"),
+        ((2, 3), (3, 1), ((1, 0), (2, 1))),
+        ((6, 6), (1, 1), "SAME"),
+    ],
+)
+@pytest.mark.parametrize(("start", "pick"), [(-np.inf, jax.lax.max), (np.inf, jax.lax.min)])
+def test_the_rewritten_gradient_of_pooling_breaks_ties_alike(window, strides, padding, start, pick):
+    @jax.grad
+    def gradient(x):
+        pooled = jax.lax.reduce_window(x, start, pick, window, strides, padding)
+        return (pooled * normal(1, *pooled.shape)).sum()
+
+    x, fast = normal(0, 7, 9).round(), jax.jit(with_fast_kernels(gradient))
+    assert_close(fast(x), gradient(x))
+    assert ('select_and_scatter"' in fast.lower(x).as_text()) == (window == (6, 6))
 
 
 def test_an_epoch_has_only_channels_last_convolutions_on_the_cpu_and_elsewhere_the_users_own():
