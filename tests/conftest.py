@@ -27,12 +27,15 @@ os.environ["MPLBACKEND"] = "Agg"
 def small_blocks():
     """Make a small batch take the path of a huge one: several blocks, each with its own product."""
     from calibrax_fn.geometry import blocks, matrices
+    from calibrax_fn.losses import cross_entropy
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_BLOCK_SCORES", 1)
         patch.setattr(blocks, "_LEAST_ROWS", 4)
         patch.setattr(matrices, "_WHOLE_GRAM", 0)
         patch.setattr(matrices, "_LEAST_TO_FOLD", 2)
+        # The grid's tables with one centre for each class stay whole.
+        patch.setattr(cross_entropy, "_MOST_CENTRES_AT_ONCE", 16)
         jax.clear_caches()
         yield
     jax.clear_caches()

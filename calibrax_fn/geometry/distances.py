@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Real
 from calibrax_fn._contract.entry import compiled_entry
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn._contract.types import AnyArray, Function, Precision
-from calibrax_fn.geometry.fused import keeping_rule
+from calibrax_fn.geometry.fused import with_slope_of
 from calibrax_fn.geometry.products import gram, inner_products
 from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
 
@@ -53,13 +53,11 @@ def from_products(
     squared = size - 2 * products
     if measure == "l2_squared":
         return squared
-    frozen = jax.lax.stop_gradient((squared, size, rows, columns))
-    accurate = _without_cancellation(*frozen, needed)
-    if measure == "euclidean_squared":
-        return accurate + (squared - frozen[0])
-    return _root(squared, accurate)
+    squared = _without_cancellation(squared, *jax.lax.stop_gradient((size, rows, columns)), needed)
+    return squared if measure == "euclidean_squared" else safe_sqrt(squared)
 
 
+@jax.custom_jvp
 def _without_cancellation(
     squared: Float[Array, "rows columns"],
     size: Float[Array, "rows columns"],
@@ -78,7 +76,8 @@ def _without_cancellation(
         # Points closer than their own rounding have no direction between them to follow.
         exact = jnp.where(exact <= eps**2 * size, 0, exact)
         # Entry by entry, so that no distance depends on what else is in its block.
-        return jnp.zeros_like(cancelled), jnp.where(lost(carry[1]), exact, carry[1])
+        better = jnp.where(lost(carry[1]), exact, carry[1])
+        return jnp.zeros_like(cancelled), with_slope_of(better, carry[1])
 
     cancelled = (needed & lost(squared)).any()
     # A loop of at most one trip, because `vmap` runs both branches of a `cond`.
@@ -86,21 +85,19 @@ def _without_cancellation(
     return jax.lax.while_loop(lambda carry: carry[0], from_differences, start)[1]
 
 
+_without_cancellation.defjvp(lambda primals, moved: (_without_cancellation(*primals), moved[0]))
+
+
 @jax.custom_jvp
-def _root(squared: Float[Array, "*shape"], accurate: Float[Array, "*shape"]) -> Array:
-    """`sqrt(squared)`, with the value taken from `accurate`, and slope 0 at 0."""
-    return jnp.sqrt(jnp.maximum(accurate, 0))
-
-
-@_root.defjvp
-def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    root = keeping_rule(_root)(*primals)
-    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
-
-
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`sqrt(x)`, but 0 with zero gradient where rounding has taken `x` to 0 or below."""
-    return _root(x, x)
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+# The gradient then keeps the root alone.
+safe_sqrt.defjvps(
+    lambda dx, root, _: dx * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
+)
 
 
 def sine(cos: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

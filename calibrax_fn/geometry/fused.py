@@ -3,6 +3,9 @@
 Reverse mode would store every trip of a loop, and cannot run a `while_loop` at all. For a scalar
 `f`, though, the tangent is `⟨∇f, dx⟩`: once `∇f` is known that is linear in `dx`, so it serves
 both modes. Higher derivatives differentiate the code that computes `∇f`, and so are right or raise.
+
+When JAX differentiates a `scan`, it replaces each `custom_jvp` call that is left by its body. So
+that second derivatives stay right there, a body must have the derivative of its rule, or raise.
 """
 
 from collections.abc import Callable
@@ -22,13 +25,14 @@ def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
 
 
-def keeping_rule(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `custom_jvp` function, for its own rule to call if its body has another derivative.
+def with_slope_of(value: Array, rough: Array) -> Array:
+    """`value`, with the derivatives of `rough`, which is the same but for rounding and finite."""
+    return jax.lax.stop_gradient(value) + (rough - jax.lax.stop_gradient(rough))
 
-    When JAX differentiates a `scan`, it replaces such calls by their bodies, so that a second
-    derivative would silently miss the rule. It does not look inside a checkpoint.
-    """
-    return recomputed(function)
+
+def not_differentiable(x: Array) -> Array:
+    """`x`, through an operation that raises when it is differentiated."""
+    return jax.lax.nextafter(x, x)
 
 
 def with_fused_gradient(
@@ -48,6 +52,7 @@ def with_fused_gradient(
             differentiated and the rest. Returns the same as `value`, and the former's gradient.
         operands: Arrays.
         only_once: The message to refuse a second derivative with, if it would not be right.
+            `value_and_grad` must then also pass what moves through `not_differentiable`.
     """
 
     @jax.custom_jvp
@@ -65,7 +70,7 @@ def with_fused_gradient(
 
     def jvp(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Result, Result]:
         moves = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents[0])
-        (result, extras), gradient = keeping_rule(sealed)(*eqx.partition(primals[0], moves))
+        (result, extras), gradient = sealed(*eqx.partition(primals[0], moves))
         pairs = zip(*map(jax.tree.leaves, (gradient, eqx.filter(tangents[0], moves))), strict=True)
         parts = ((g * t).sum(tuple(range(result.ndim, g.ndim))) for g, t in pairs)
         tangent = sum((part.astype(result.dtype) for part in parts), jnp.zeros_like(result))

@@ -4,14 +4,11 @@ A value between two nodes gives each a share of its mass. The shares are added a
 gives the same bits in any order and on any device.
 """
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from calibrax_fn.geometry.fused import keeping_rule
+from calibrax_fn.geometry.fused import with_slope_of
 
 
 def row_histograms(
@@ -41,7 +38,11 @@ def split_histograms(
     first = (jnp.arange(len(positions), dtype=jnp.int32)[:, None] * groups + group) * nodes
     cells, shape = first + below.astype(jnp.int32), (len(positions), groups, nodes)
     whole = _scattered(shape, times, cells).astype(positions.dtype)
-    passed_up = _exact_sums(shape, most, positions - below, times, cells)
+    shares = positions - below
+    exact = _exact_sums(shape, most, jax.lax.stop_gradient(shares), times, cells)
+    # Zeros, so the order in which they are added is immaterial. They carry the derivative.
+    moved = with_slope_of(jnp.zeros_like(shares), shares) * times.astype(shares.dtype)
+    passed_up = exact + _scattered(shape, moved, cells)
     return jnp.unstack(whole - passed_up + jnp.roll(passed_up, 1, 2), axis=1)
 
 
@@ -50,7 +51,6 @@ def _scattered(shape: tuple[int, int, int], values: Array, cells: Array) -> Arra
     return zeros.at[cells.ravel()].add(values.ravel(), mode="clip").reshape(shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _exact_sums(
     shape: tuple[int, int, int], most: int, shares: Array, times: Array, cells: Array
 ) -> Array:
@@ -64,13 +64,3 @@ def _exact_sums(
         sums = _scattered(shape, digits.astype(jnp.int32) * times, cells)
         total += sums.astype(total.dtype) * 2.0 ** -(done + bits)
     return total
-
-
-@_exact_sums.defjvp
-def _exact_sums_jvp(
-    shape: tuple[int, int, int], most: int, primals: tuple[Array, ...], tangents: tuple[Any, ...]
-) -> tuple[Array, Array]:
-    _, times, cells = primals
-    moved = tangents[0] * times.astype(tangents[0].dtype)
-    sums = keeping_rule(functools.partial(_exact_sums, shape, most))(*primals)
-    return sums, _scattered(shape, moved, cells)

@@ -158,10 +158,21 @@ def softplus(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(x > 0, x, 0) + _log1p_up_to_one(small)
 
 
+@jax.custom_jvp
 def logaddexp(a: Float[Array, "*#shape"], b: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
-    """`log(exp(a) + exp(b))`, with zero gradient where both are `-inf`."""
+    """`log(exp(a) + exp(b))`, with a finite gradient where both are `-inf`."""
     high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
     return high + _log1p_up_to_one(jnp.exp(low - jnp.where(high == -jnp.inf, 0, high)))
+
+
+@logaddexp.defjvp
+def _logaddexp_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    a, b = primals
+    gap = jnp.where(b == -jnp.inf, jnp.inf, a - jnp.where(b == -jnp.inf, 0, b))
+    share = jax.nn.sigmoid(gap)
+    return logaddexp(a, b), share * tangents[0] + (1 - share) * tangents[1]
 
 
 @jax.custom_jvp

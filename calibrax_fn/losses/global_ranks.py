@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Integer, PyTree
 
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, fold_blocks, sum_blocks
-from calibrax_fn.geometry.fused import with_fused_gradient
+from calibrax_fn.geometry.fused import not_differentiable, with_fused_gradient
 from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.geometry.vectors import power_of_two_below
 from calibrax_fn.losses.negative_drop import Cut, find_cut
@@ -67,7 +67,7 @@ def global_ap_loss(
 def _solve(chunk_size: int, moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, None], PyTree]:
     """The loss, and its gradient with respect to the moving operands."""
     matrix, temperature, cut = eqx.combine(moving, fixed)
-    spacing = power_of_two_below(temperature / 4)
+    spacing = power_of_two_below(not_differentiable(temperature) / 4)
 
     def survey(carry: tuple[Array, Array], block: Block, _: None) -> tuple[Array, Array]:
         lowest = jnp.where(block.positive, block.scores, jnp.inf).min()
@@ -75,7 +75,7 @@ def _solve(chunk_size: int, moving: PyTree, fixed: PyTree) -> tuple[tuple[Array,
 
     zero = jnp.zeros_like(temperature)
     lowest, positives = fold_blocks(survey, (zero + jnp.inf, zero), matrix, None, chunk_size)
-    lowest, positives = lowest.min(), positives.sum()
+    lowest, positives = not_differentiable(lowest.min()), positives.sum()
 
     def one_window(carry: PyTree) -> PyTree:
         lowest, total, gradient = carry

@@ -25,9 +25,9 @@ def _against_all(block: Block, temperature: Scalar) -> Terms:
     valid = block.positive | block.negative
     # With the best score at 0, a low temperature cannot cancel a small loss away.
     best = jnp.where(valid, jax.lax.stop_gradient(block.scores), -jnp.inf).max(1, keepdims=True)
-    logits = jnp.where(valid, block.scores - best, 0) / temperature
+    logits = jnp.where(valid, block.scores - best, 0) * (1 / temperature)
     count = row_count(block, block.positive)
-    total = jnp.where(count > 0, row_sum(jnp.exp(logits), valid), 1)
+    total = jnp.where(count > 0, jnp.exp(jnp.where(valid, logits, -jnp.inf)).sum(1), 1)
     return jnp.log(total) - mean_of(row_sum(logits, block.positive), count), count > 0
 
 
@@ -58,7 +58,7 @@ def ntxent_loss(block: Block, *, temperature: Scalar = 0.5, negatives_only: bool
     """
     if not negatives_only:
         return _against_all(block, temperature)
-    logits = block.scores / temperature
+    logits = block.scores * (1 / temperature)
     return against_negatives(block, logits, logits)
 
 

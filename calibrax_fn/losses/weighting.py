@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from calibrax_fn._contract.options import finite, fraction, optional, positive
 from calibrax_fn._contract.types import Scalar
 from calibrax_fn.geometry.blocks import Block
-from calibrax_fn.geometry.reductions import row_sum, softplus, split_logsumexp, split_softmax
+from calibrax_fn.geometry.reductions import softplus, split_logsumexp, split_softmax
 from calibrax_fn.losses.entry import Terms
 from calibrax_fn.losses.pair_losses import by_rows, pair_loss, twin
 
@@ -83,8 +83,9 @@ def ranked_list_loss(
     sides = block.positive & (violation > 0), block.negative & (violation > 0)
     logits = jnp.where(block.positive, pos_scale, neg_scale) * violation
     weights, _, totals = split_softmax(logits, *sides)
-    pull, push = (row_sum(weights * violation, s) / t for s, t in zip(sides, totals, strict=True))
-    return (1 - neg_weight) * pull + neg_weight * push, (block.positive | block.negative).any(1)
+    shares = weights / jnp.where(block.positive, totals[0][:, None], totals[1][:, None])
+    terms = shares * violation * jnp.where(block.positive, 1 - neg_weight, neg_weight)
+    return terms.sum(1), (block.positive | block.negative).any(1)
 
 
 multi_similarity_from_similarity = twin(multi_similarity_loss)

@@ -75,15 +75,15 @@ def _balanced(
     batches = -(-size // (seats * per_class + distractors))
     order_key, class_key, quota_key, deal_key = jax.random.split(key, 4)
 
-    order = jax.random.permutation(order_key, size)
-    grouped, order = jax.lax.sort((labels[order], order), num_keys=1, is_stable=True)
+    # One sort, for they are slow: it shuffles the classes, and the examples within each.
+    class_keys = jax.vmap(jax.random.fold_in, (None, 0))(class_key, labels.astype(jnp.uint32))
+    draws = jax.vmap(jax.random.bits)(class_keys), labels, jax.random.bits(order_key, (size,))
+    _, grouped, _, order = jax.lax.sort((*draws, jnp.arange(size)), num_keys=3)
     # The number of classes is not static, so there is room for one per example; the rest are empty.
     starts = jnp.flatnonzero(
         jnp.append(True, grouped[1:] != grouped[:-1]), size=size, fill_value=size
     )
     counts = jnp.diff(starts, append=size)
-    shuffle = jax.random.permutation(class_key, size)
-    starts, counts = starts[shuffle], counts[shuffle]
 
     # Distractors take turns, in the classes' shuffled order.
     singles = (counts == 1).sum()

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Bool, PyTree
 
 from calibrax_fn._contract.options import is_traced, size
-from calibrax_fn._contract.placement import split_along
+from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import Size, Where, typechecked
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
 from calibrax_fn.losses.freezing import frozen_leaves, frozen_parts, trainable_mask
@@ -184,21 +184,30 @@ def apply_gradient(
     go: Bool[Array, ""],
 ) -> TrainState:
     """The state after one update if `go`, else as it was."""
-    trained, held = split_params(state.model, state.loss_params)
     update = optax.with_extra_args_support(optimizer).update  # pyright: ignore[reportArgumentType]
-    updates, opt_state = update(gradient, state.opt_state, trained, value=value)
-    params = packed(eqx.combine(_renew(go, optax.apply_updates(trained, updates), trained), held))
+    trained, held = split_params(state.model, state.loss_params)
+
+    def updated(trained: PyTree, opt_state: PyTree) -> PyTree:
+        updates, new_state = update(gradient, opt_state, trained, value=value)
+        return _renew(
+            True, (optax.apply_updates(trained, updates), new_state), (trained, opt_state)
+        )
+
+    # A branch lets XLA update in place, where a select would make it copy every array.
+    before = varying_like((trained, state.opt_state), (gradient, go))
+    trained, opt_state = jax.lax.cond(go, updated, lambda *same: same, *before)
+    params = packed(eqx.combine(trained, held))
     return dataclasses.replace(
         state,
         model=params["model"],
         loss_params=params["loss"],
-        opt_state=_renew(go, opt_state, state.opt_state),
+        opt_state=opt_state,
         step=state.step + go.astype(state.step.dtype),
     )
 
 
 def _renew(
-    go: Bool[Array, ""], new: PyTree, old: PyTree, open_: list[bool] | None = None
+    go: Bool[Array, ""] | bool, new: PyTree, old: PyTree, open_: list[bool] | None = None
 ) -> PyTree:
     """`old`, with the leaves that are open to change taken from `new` if `go`. Dtypes stay."""
     leaves, structure = jax.tree.flatten(old)

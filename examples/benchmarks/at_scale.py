@@ -10,7 +10,7 @@ import time
 
 import jax
 import numpy as np
-from timing import print_header, print_machine, print_row
+from timing import header, machine, row
 
 import calibrax_fn as cfn
 
@@ -37,13 +37,13 @@ def measure(name, items, classes):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    print_row(f"{items:,}", f"{classes:,}", name, f"{seconds:.1f}", f"{peak / 1e9:.2f}")
+    print(row(f"{items:,}", f"{classes:,}", name, f"{seconds:.1f}", f"{peak / 1e9:.2f}"))
 
 
 if __name__ == "__main__":
     sizes = [(20_000, 4_000), (200_000, 40_000), (120_000, 6)]
-    print_machine("numpy")
-    print_header("items", "classes", "what", "seconds", "peak GB")
+    print(machine("numpy"), end="\n\n")
+    print(header("items", "classes", "what", "seconds", "peak GB"))
     for size in [tuple(map(int, sys.argv[1:]))] if sys.argv[1:] else sizes:
         for name in CASES:
             process = multiprocessing.get_context("spawn").Process(

@@ -17,7 +17,7 @@ import numpy as np
 import timm
 import torch
 import transformers
-from timing import best_times, keep_freed_memory, print_header, print_machine, print_row
+from timing import best_times, header, keep_freed_memory, machine, row
 from torch.fx.experimental.optimization import fuse
 
 import calibrax_fn as cfn
@@ -70,8 +70,15 @@ def compare(name, backbone, theirs, inputs, their_sizes):
     times = best_times({"ours": ours, **calls})
     own, best = times.pop("ours"), min(times.values())
     each = (f"{1000 * seconds / len(inputs):.2f}" for seconds in (own, best))
-    print_row(
-        name, len(inputs), *each, f"{best / own:.2f}×", f"{first - own:.1f}", f"{difference:.0e}"
+    print(
+        row(
+            name,
+            len(inputs),
+            *each,
+            f"{best / own:.2f}×",
+            f"{first - own:.1f}",
+            f"{difference:.0e}",
+        )
     )
 
 
@@ -84,9 +91,17 @@ def queries(random):
 
 if __name__ == "__main__":
     keep_freed_memory()
-    print_machine("torch", "timm", "transformers")
-    print_header(
-        "model", "inputs", "ms each", "PyTorch", "speed-up", "compiling (s)", "largest difference"
+    print(machine("torch", "timm", "transformers"), end="\n\n")
+    print(
+        header(
+            "model",
+            "inputs",
+            "ms each",
+            "PyTorch",
+            "speed-up",
+            "compiling (s)",
+            "largest difference",
+        )
     )
     random = np.random.default_rng(0)
     with torch.inference_mode():

@@ -1,16 +1,17 @@
 """The same losses from other libraries, for the benchmarks and the parity tests.
 
 Each builder takes our parameters and a batch, and returns a call that computes the value and the
-gradients by the embeddings and by whatever the loss learns. It returns the first two.
+gradients by the embeddings and by whatever the loss learns. It returns the first two. Half
+precision is computed in float32, as ours is.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import torch
 import torch.nn.functional as F
@@ -28,16 +29,30 @@ class Peer(NamedTuple):
     build: Callable
     # The options that make ours the same; None if the formulas differ.
     equals: Mapping | None = MappingProxyType({})
-    largest_batch: float = float("inf")  # Past this it needs many seconds or gigabytes.
+    # How many elements it works through, for a batch, its positive pairs, dimensions and classes.
+    size: Callable = lambda batch, pairs, dim, classes: batch * max(batch, classes)
+
+
+def triplets(batch, pairs, dim, classes):
+    return 4 * batch * pairs
+
+
+def cubic(batch, pairs, dim, classes):
+    return batch**3
+
+
+def differences(batch, pairs, dim, classes):
+    return batch * max(batch, classes) * dim / 5
 
 
 def in_torch(make):
     def build(params, emb, labels):
         loss, learned = make(params)
-        x, y = tensor(emb).requires_grad_(), tensor(labels).long()
+        x, y = tensor(emb).requires_grad_(), tensor(labels)
+        y = y if y.dtype == torch.bool else y.long()
 
         def call():
-            value = loss(x, y)
+            value = loss(x.float(), y)
             grad = torch.autograd.grad(value, [x, *learned])[0]
             return value.item(), grad
 
@@ -47,7 +62,7 @@ def in_torch(make):
 
 
 def tensor(array):
-    return torch.tensor(np.asarray(array), device=DEVICE)
+    return torch.from_dlpack(jnp.asarray(array)).clone()
 
 
 def pml(make_loss, make_miner=None, **fields):
@@ -75,13 +90,16 @@ def by_hand(function, **fields):
 def in_jax(library, make, **fields):
     def build(params, emb, labels):
         loss, learned = make(params)
-        function = jax.jit(jax.value_and_grad(loss, (0, 2)))
+        function = jax.jit(
+            jax.value_and_grad(lambda x, *rest: loss(x.astype("float32"), *rest), (0, 2))
+        )
         emb, labels = jnp.asarray(emb), jnp.asarray(labels)
 
         def call():
             value, grads = jax.block_until_ready(function(emb, labels, learned))
             return value, grads[0]
 
+        call.program = function.lower(emb, labels, learned)
         return call
 
     return Peer(library, build, **fields)
@@ -102,9 +120,21 @@ def from_calibrax(kind, **fields):
 # The losses that no library has at this size, as users write them in PyTorch.
 
 
-def pairs(x, y):
-    unit, same = F.normalize(x), y[:, None] == y[None]
-    return unit @ unit.T, same & ~torch.eye(len(y), dtype=torch.bool, device=DEVICE), ~same
+def on_batch(formula):
+    def loss(x, y, *learned):
+        unit, same = F.normalize(x), y[:, None] == y[None]
+        apart = ~torch.eye(len(y), dtype=torch.bool, device=DEVICE)
+        return formula(unit @ unit.T, same & apart, ~same, *learned)
+
+    return loss
+
+
+def on_scores(formula):
+    return by_hand(lambda s, pos, *learned: formula(s, pos, ~pos, *learned))
+
+
+def ntxent(s, pos, neg):
+    return F.cross_entropy(s / 0.5, pos / pos.sum(1, keepdim=True))
 
 
 def precisions(some, positives, negatives, temperature):
@@ -112,23 +142,21 @@ def precisions(some, positives, negatives, temperature):
     return (plus / (plus + torch.sigmoid((negatives - some[:, None]) / temperature).sum(1))).sum()
 
 
-def smooth_ap(x, y):
-    lists = [(s[pos], s[neg]) for s, pos, neg in zip(*pairs(x, y)) if pos.any()]
+def smooth_ap(*matrices):
+    lists = [(s[pos], s[neg]) for s, pos, neg in zip(*matrices) if pos.any()]
     return 1 - torch.stack([precisions(p, p, n, 0.01) / len(p) for p, n in lists]).mean()
 
 
-def gsap(x, y):
-    s, pos, neg = pairs(x, y)
+def gsap(s, pos, neg):
     p, n = s[pos], s[neg]
     n = n.topk(len(n) - 9 * len(n) // 10, sorted=False).values
     chunks = (checkpoint(precisions, c, p, n, 0.001, use_reentrant=False) for c in p.split(64))
     return 1 - sum(chunks) / len(p)
 
 
-def siglip(x, y, log_scale, bias):
-    s, pos, neg = pairs(x, y)
+def siglip(s, pos, neg, log_scale, bias):
     logits = log_scale.exp() * s + bias
-    return (F.softplus(torch.where(pos, -logits, logits)) * (pos | neg)).sum() / len(y)
+    return (F.softplus(torch.where(pos, -logits, logits)) * (pos | neg)).sum() / len(s)
 
 
 def softmax(x, y, weight, bias):
@@ -141,6 +169,7 @@ def mined_triplets(kind):
         lambda: losses.TripletMarginLoss(0.2, distance=squared),
         lambda: miners.TripletMarginMiner(0.2, kind, distance=squared),
         equals={"mining": kind},
+        size=triplets,
     )
 
 
@@ -161,11 +190,11 @@ def optax_ntxent(_):
 PEERS = {
     "contrastive": [
         pml(losses.ContrastiveLoss, equals=None),
-        from_calibrax(calibrax.ContrastiveLoss),
+        from_calibrax(calibrax.ContrastiveLoss, size=differences),
     ],
     "triplet_margin": [
-        pml(raw_triplets),
-        from_calibrax(calibrax.TripletMarginLoss, largest_batch=300),
+        pml(raw_triplets, size=triplets),
+        from_calibrax(calibrax.TripletMarginLoss, size=cubic),
     ],
     "triplet": [mined_triplets("semihard")],
     "triplet hard": [mined_triplets("hard")],
@@ -178,15 +207,18 @@ PEERS = {
         pml(lambda: losses.NTXentLoss(0.5), equals={"negatives_only": True}),
         in_jax("optax", optax_ntxent, equals={"negatives_only": True}),
     ],
-    "siglip": [by_hand(siglip)],
-    "smooth_ap": [by_hand(smooth_ap), pml(losses.SmoothAPLoss, equals=None, largest_batch=300)],
-    "gsap": [by_hand(gsap)],
+    "siglip": [by_hand(on_batch(siglip))],
+    "smooth_ap": [
+        by_hand(on_batch(smooth_ap), size=lambda batch, pairs, *_: batch * (pairs + batch) / 4),
+        pml(losses.SmoothAPLoss, equals=None, size=cubic),
+    ],
+    "gsap": [by_hand(on_batch(gsap), size=lambda batch, pairs, *_: pairs * batch**2 / 1000)],
     "arcface": [pml(losses.ArcFaceLoss), from_calibrax(calibrax.ArcFaceLoss)],
     "subcenter_arcface": [pml(losses.SubCenterArcFaceLoss)],
     "cosface": [pml(losses.CosFaceLoss), from_calibrax(calibrax.CosFaceLoss)],
     "proxy_nca": [
         pml(losses.ProxyNCALoss, equals={"include_positive": True, "distance": "l2_squared"}),
-        from_calibrax(calibrax.ProxyNCALoss, equals={"include_positive": True}, largest_batch=300),
+        from_calibrax(calibrax.ProxyNCALoss, equals={"include_positive": True}, size=differences),
     ],
     "proxy_anchor": [
         pml(losses.ProxyAnchorLoss),
@@ -209,8 +241,36 @@ PEERS = {
     "ranked_list": [pml(lambda: losses.RankedListLoss(0.4, 10.0))],
     "histogram": [pml(losses.HistogramLoss)],
     "fast_ap": [pml(losses.FastAPLoss)],
-    "pnp": [pml(losses.PNPLoss, largest_batch=300)],
+    "pnp": [pml(losses.PNPLoss, size=cubic)],
     "threshold_consistent_margin": [pml(losses.ThresholdConsistentMarginLoss)],
     "dynamic_soft_margin": [pml(losses.DynamicSoftMarginLoss)],
     "vicreg": [Peer("PML", in_torch(vicreg))],
+}
+TWINS = {f.__name__: [on_scores(f)] for f in (ntxent, siglip, smooth_ap, gsap)}
+MINED = {
+    "multi_similarity multi_similarity": [
+        pml(losses.MultiSimilarityLoss, miners.MultiSimilarityMiner)
+    ],
+    "triplet batch_hard": [pml(losses.TripletMarginLoss, miners.BatchHardMiner)],
+    "margin distance_weighted": [pml(losses.MarginLoss, miners.DistanceWeightedMiner)],
+}
+
+
+def pml_miner(kind):
+    return [Peer("PML", lambda _, x, y: partial(kind(), tensor(x), tensor(y).long()))]
+
+
+def calibrax_miner(kind):
+    return [Peer("calibrax", lambda _, x, y: partial(kind().mine, x, y), size=lambda b, *_: b**3)]
+
+
+MINERS = {
+    "hard_negatives": calibrax_miner(calibrax.HardNegativeMiner),
+    "semihard": calibrax_miner(calibrax.SemiHardMiner),
+    "batch_hard": pml_miner(miners.BatchHardMiner),
+    "easy_positive": pml_miner(miners.BatchEasyHardMiner),
+    "multi_similarity": pml_miner(miners.MultiSimilarityMiner),
+    "pair_margin": pml_miner(miners.PairMarginMiner),
+    "distance_weighted": pml_miner(miners.DistanceWeightedMiner),
+    "random_triplets": [],
 }

@@ -19,7 +19,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from timing import best_times, keep_freed_memory, print_header, print_machine, print_row
+from timing import best_times, header, keep_freed_memory, machine, row
 
 import calibrax_fn as cfn
 
@@ -107,23 +107,25 @@ def main(folder):
             return f"{pool.apply(peak_memory, (path, name)):.0f}"
 
     path = write_data(Path(folder) / "inputs.npy", EXAMPLES)
-    print_machine("equinox")
+    print(machine("equinox"), end="\n\n")
     calls = {name: epoch_of(path, **mode) for name, mode in MODES.items()}
     seconds = best_times(calls, 0.1)
-    print_header("mode", "epoch, s", "against plain", "peak MB", "XLA's buffers, MB")
+    print(header("mode", "epoch, s", "against plain", "peak MB", "XLA's buffers, MB"))
     for name, taken in seconds.items():
-        print_row(
-            name,
-            f"{taken:.2f}",
-            f"{taken / seconds['plain']:.2f}",
-            memory(path, name),
-            buffers(calls[name]),
+        print(
+            row(
+                name,
+                f"{taken:.2f}",
+                f"{taken / seconds['plain']:.2f}",
+                memory(path, name),
+                buffers(calls[name]),
+            )
         )
     print()
-    print_header("data, MB", "in memory, peak MB", "streamed, peak MB")
+    print(header("data, MB", "in memory, peak MB", "streamed, peak MB"))
     for times in (4, 24):
         path = write_data(Path(folder) / "large.npy", times * EXAMPLES)
-        print_row(path.stat().st_size // 10**6, *(memory(path, name) for name in list(MODES)[:2]))
+        print(row(path.stat().st_size // 10**6, *(memory(path, name) for name in list(MODES)[:2])))
 
 
 if __name__ == "__main__":

@@ -13,18 +13,20 @@ def best_times(calls, seconds=3.0, rounds=3):
     """The best time of each named call, in seconds.
 
     The calls take turns, so that drift hits all alike. Each turn is a burst, so that each is timed
-    warm, and not while another library's threads still spin.
+    warm, and not while another library's threads still spin. A call sits out once it has had three
+    times its `seconds` and three runs, or ten seconds.
     """
-    best = dict.fromkeys(calls, float("inf"))
-    for call in calls.values():
-        jax.block_until_ready(call())
+    times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            spent = sum(times[name])
+            if spent > 10 or (spent > 3 * seconds and len(times[name]) > 2):
+                continue
             end = time.perf_counter() + seconds / rounds
             while (start := time.perf_counter()) < end:
                 jax.block_until_ready(call())
-                best[name] = min(best[name], time.perf_counter() - start)
-    return best
+                times[name].append(time.perf_counter() - start)
+    return {name: min(taken) for name, taken in times.items()}
 
 
 def keep_freed_memory():
@@ -39,15 +41,14 @@ def keep_freed_memory():
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def print_machine(*packages):
+def machine(*packages):
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", *packages))
-    print(f"{os.cpu_count()} × {platform.machine()}, {jax.devices()[0].device_kind}; {versions}\n")
+    return f"{os.cpu_count()} × {platform.machine()}, {jax.devices()[0].device_kind}; {versions}"
 
 
-def print_header(*columns):
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
+def row(*cells):
+    return f"| {' | '.join(map(str, cells))} |"
 
 
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+def header(*columns):
+    return f"{row(*columns)}\n{row(*['---'] * len(columns))}"

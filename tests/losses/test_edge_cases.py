@@ -45,8 +45,12 @@ class TestEveryLoss:
             assert_bounded((value, by_params, by_emb), 300)
             assert_bounded(by_options, np.inf)
             # Rounding decides which side of the hinge's boundary such distances fall on.
-            if case.name != "triplet":
-                assert_close(value, case.expected(emb, LABELS), 1e-4, floor=1)
+            if case.name == "triplet":
+                continue
+            # Near 1, a float32 cosine gives its angle only to the root of its own rounding.
+            by_angle = 64 * np.sin(0.1) * np.sqrt(2 * np.finfo("f4").eps) / max(value, 1)
+            tolerance = by_angle if case.name == "tuplet_margin" else 1e-4
+            assert_close(value, case.expected(emb, LABELS), tolerance, floor=1)
 
     @pytest.mark.parametrize(
         "labels",
@@ -131,7 +135,10 @@ class TestEveryLoss:
 @pytest.mark.parametrize("sign", [1, -1])
 def test_an_embedding_on_or_opposite_its_proxy(case, sign):
     emb = sign * case.params.weight.reshape(len(case.params.weight), -1, DIM)[LABELS, 0]
-    assert_bounded(value_and_grads(case, emb, LABELS), 300)
+    value, (by_params, by_emb, by_options) = value_and_grads(case, emb, LABELS)
+    assert_bounded((value, by_params, by_emb), 300)
+    # The slope by a temperature is rightly as large as 2 / temperature².
+    assert_bounded(by_options, np.inf)
 
 
 @every_pair_loss

@@ -1,5 +1,6 @@
 """Every loss under every transform, on the blocked path that large batches take."""
 
+import dataclasses
 import functools
 
 import jax
@@ -43,7 +44,7 @@ def slope(function, x, direction, step=1e-7):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
-@over(GRID, ONE_OF_EACH_KIND)
+@over(GRID, f"{ONE_OF_EACH_KIND} subcenter_arcface")
 class TestTransforms:
     def test_jit_and_grad(self, case):
         values, (_, grads) = one_by_one(case)
@@ -115,7 +116,15 @@ class TestTransforms:
         def along_u(x):
             return (jax.grad(case.loss, 1)(case.params, x, LABELS) * u).sum()
 
+        def through_scan(x):
+            def total(xs):
+                return jax.lax.map(lambda x: case.loss(case.params, x, LABELS), xs).sum()
+
+            return (jax.grad(total)(x[None])[0] * u).sum()
+
         if case.name == "gsap":
+            with pytest.raises(NotImplementedError):
+                jax.jit(jax.jacfwd(through_scan))(emb)
             for second in (jax.grad(along_u), jax.jacfwd(along_u)):
                 with pytest.raises(NotImplementedError, match="first derivative only"):
                     jax.jit(second)(emb)
@@ -126,8 +135,31 @@ class TestTransforms:
         def expected(x):
             return slope(loss, x, float64(u), 1e-5)
 
-        second = jax.jit(lambda x: jax.jvp(along_u, (x,), (v,))[1])(emb)
-        assert_close(second, slope(expected, emb, float64(v), 1e-5), 1e-3)
+        for first in (along_u, through_scan):
+            second = jax.jit(lambda x, first=first: jax.jvp(first, (x,), (v,))[1])(emb)
+            assert_close(second, slope(expected, emb, float64(v), 1e-5), 1e-3)
+
+
+@over((case for case in GRID if case.takes("sample_rate") and case.has_rows), "sphereface softmax")
+def test_a_table_that_is_walked_in_runs_of_classes(case):
+    # 19 classes leave the last run short.
+    params = jax.tree.map(lambda x: normal(7, 19, *x.shape[1:]), case.params)
+    emb, labels, where = EMB[0], 18 - 2 * LABELS, np.arange(len(LABELS)) != 3
+    shared = {"label_smoothing": 0.1, "class_weights": np.linspace(0, 3, 19, dtype="f4")}
+    options = shared if case.takes("label_smoothing") else {}
+
+    def expected(emb, params, reduction="mean"):
+        return case.expected(emb[where], labels[where], reduction, params, **options)
+
+    loss = functools.partial(case.loss, labels=labels, where=where, **options)
+    value, (by_params, by_emb) = jax.value_and_grad(loss, (0, 1))(params, emb)
+    assert_close(value, expected(emb, params))
+    assert_close(loss(params, emb, reduction="none")[where], expected(emb, params, "none"))
+    assert_close(by_emb, oracles.gradient(lambda x: expected(x, params), float64(emb)), 1e-4)
+    by_weight = oracles.gradient(
+        lambda w: expected(emb, dataclasses.replace(params, weight=w)), float64(params.weight)
+    )
+    assert_close(by_params.weight, by_weight, 1e-4)
 
 
 @over((case for case in GRID if case.has_rows), ONE_OF_EACH_KIND)

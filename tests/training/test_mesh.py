@@ -46,7 +46,9 @@ def test_four_devices_give_the_update_of_one_and_each_scores_its_share(case):
     assert_close(*moves, 1e-4)
     shapes = set(re.findall(r"f32\[(\d+,\d+)\]", program.as_text()))
     assert not shapes & {"28,28", f"28,{CLASSES}", f"{CLASSES},28"}
-    assert shapes & {"7,28", f"28,{CLASSES // 4}", f"{CLASSES // 4},28"}
+    # The first has a matrix of classes, half as large, and the second none.
+    shares = {"n_pairs": {"4,14"}, "vicreg": {"7,3"}}
+    assert shapes & shares.get(case.name, {"7,28", f"28,{CLASSES // 4}", f"{CLASSES // 4},28"})
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 4}], ids=["batchnorm", "cached"])
