@@ -6,6 +6,7 @@ use_directory_urls: false
 nav:
   - index.md
   - Learning:
+      - choosing.md
       - losses.md
       - miners.md
       - references.md
@@ -14,16 +15,21 @@ nav:
       - checkpoints.md
       - reproducibility.md
   - Using:
+      - examples.md
       - data.md
+      - backbones.md
       - evaluation.md
       - decisions.md
   - API reference:
       - api.md
       - api-data.md
+      - api-backbones.md
       - api-plots.md
   - About:
       - migrating.md
       - benchmarks.md
+      - speed.md
+      - architecture.md
       - development.md
 
 theme:
@@ -59,6 +65,8 @@ plugins:
           options:
             docstring_section_style: list
             extensions: [docs/site_docstrings.py]
+            # A loss's signature is put together on import, from its formula's and its family's.
+            force_inspection: true
             members_order: alphabetical
             separate_signature: true
             show_bases: false

@@ -33,10 +33,11 @@ def network(key):
         ]
         into = out
     head = eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(into * 4 * 4, DIM, key=head_key)
-    return eqx.nn.Sequential([*layers, *head])
+    centred = eqx.nn.BatchNorm(DIM, "batch", momentum=0.9, mode="batch", channelwise_affine=False)
+    return eqx.nn.Sequential([*layers, *head, centred])
 
 
-def train(images, labels, loss, loss_params=None, *, epochs, seed=0):
+def train(images, labels, loss, loss_params=None, *, epochs, sampler, seed=0):
     model_key, key = jax.random.split(jax.random.key(seed))
     model, model_state = eqx.nn.make_with_state(network)(model_key)
     steps = epochs * -(-len(images) // BATCH)
@@ -44,7 +45,7 @@ def train(images, labels, loss, loss_params=None, *, epochs, seed=0):
     optimizer = optax.adamw(rate, weight_decay=0.1)
     state = cfn.init_train_state(model, loss_params, optimizer, key=key, model_state=model_state)
     train_epoch = cfn.make_train_epoch(
-        loss, optimizer, BATCH, sampler=cfn.class_balanced(4), augment=data.affine_jitter()
+        loss, optimizer, BATCH, sampler=sampler, augment=data.affine_jitter()
     )
     return cfn.fit(train_epoch, state, images[..., None], labels, epochs=epochs)[0]
 
@@ -87,7 +88,9 @@ def main():
     views = np.concatenate(turns(images))
     classes = np.concatenate([8 * labels + view for view in range(8)])
     loss = partial(cfn.supcon_loss, temperature=0.05)
-    state = train(views, classes, loss, epochs=args.epochs, seed=args.seed)
+    state = train(
+        views, classes, loss, epochs=args.epochs, sampler=cfn.class_balanced(4), seed=args.seed
+    )
 
     emb = embed(state, unseen)
     scores = cfn.retrieval_metrics(emb, unseen_labels, include=("recall@1", "map@r"))

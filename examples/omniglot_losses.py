@@ -48,7 +48,10 @@ def main():
     rows = {}
     for name in args.losses:
         params = params_for(name, labels.max() + 1, jax.random.key(1))
-        state = train(images, labels, getattr(cfn, f"{name}_loss"), params, epochs=args.epochs)
+        # Pairs need positives in each batch. A proxy learns best if its examples come one by one.
+        sampler = cfn.shuffled if hasattr(params, "weight") else cfn.class_balanced(4)
+        loss = getattr(cfn, f"{name}_loss")
+        state = train(images, labels, loss, params, epochs=args.epochs, sampler=sampler)
         sides = cfn.embed(state, unseen[..., None]), unseen_labels
         scores = cfn.retrieval_metrics(*sides, include=("recall@1", "map@r"))
         rows[name] = scores["recall@1"], scores["map@r"], cfn.global_metrics(*sides)["gap"]

@@ -4,21 +4,13 @@ import csv
 import json
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from tests.scripts import run
+
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("users_flags")]
-
-
-def run(script, *arguments):
-    command = [sys.executable, Path(__file__).parent.parent / "examples" / script, *arguments]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def figures(output, row):

@@ -93,7 +93,7 @@ def threshold_consistent_margin_loss(
 
     pull = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=pos_margin, positive=True)
     push = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=neg_margin, positive=False)
-    return pos_weight * pull + neg_weight * push
+    return pull * pos_weight + push * neg_weight
 
 
 contrastive_from_similarity = twin(contrastive_loss)

@@ -88,7 +88,7 @@ def tuplet_margin_loss(
     >>> round(float(cfn.tuplet_margin_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), margin=0)), 4)
     0.6931
     """
-    return against_negatives(block, scale * cos_of_sum(block.scores, -margin), scale * block.scores)
+    return against_negatives(block, cos_of_sum(block.scores, -margin) * scale, block.scores * scale)
 
 
 @pair_loss("l2_squared", any_distance=True)
@@ -104,7 +104,7 @@ def nca_loss(block: Block, *, scale: Scalar = 1.0, log: bool = True) -> Terms:
     >>> round(float(cfn.nca_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), log=False)), 4)
     0.5
     """
-    same, other = split_logsumexp(-scale * block.scores, block.positive, block.negative)
+    same, other = split_logsumexp(block.scores * -scale, block.positive, block.negative)
     counted = same != -jnp.inf
     odds = jnp.where(counted, other - jnp.where(counted, same, 0), -jnp.inf)
     return softplus(odds) if log else jax.nn.sigmoid(odds), counted

@@ -106,7 +106,9 @@ def pair_loss(
             () if references else REFERENCE_KEYWORDS
         )
         for_miners = "cosine" if measure == SIMILARITY else measure
-        public = loss_function(distance=for_miners, **checks)(joined(loss, formula, hidden))
+        public = loss_function(distance=for_miners, pairwise=True, **checks)(
+            joined(loss, formula, hidden)
+        )
         vars(public)["definition"] = formula, measure, checks
         return public
 

@@ -1,5 +1,7 @@
 """The triplet hinge, hard or soft."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -25,7 +27,9 @@ def _selects(mining: str, d_ap: Array, d_an: Array, margin: Array) -> Array:
 def _hinge(block: Block, margin: Array, mining: str, mined: MinedIndices | None) -> Terms:
     """With `mining="every"`, satisfied triplets are terms too."""
     fixed = jax.lax.stop_gradient(margin)
-    weights, active = count_triplets(lambda *d: _selects(mining, *d, fixed), block, mined)
+    weights, active = count_triplets(
+        functools.partial(_selects, mining, margin=fixed), block, mined
+    )
     count = all_triplets(block, mined).total if mining == "every" else active
     return (weights * block.scores).sum(1) + active * margin, count
 

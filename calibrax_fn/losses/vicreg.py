@@ -49,7 +49,7 @@ def vicreg_loss(
     first, second = map(jnp.asarray, emb)
     kept = jnp.ones(len(first), bool) if where is None else jnp.asarray(where)
     count = kept.sum(dtype=first.dtype)
-    value = invariance_weight * mean_of(jnp.square(first - second).mean(1).sum(), count)
+    value = mean_of(jnp.square(first - second).mean(1).sum(), count) * invariance_weight
     for view in (first, second):
         variance, correlated = _moments(view, kept, count, precision)
         narrow = jax.nn.relu(1 - jnp.sqrt(variance + epsilon)).mean()

@@ -44,7 +44,7 @@ def circle_loss(block: Block, *, margin: Scalar = 0.4, scale: Scalar = 80.0) -> 
     54.4
     """
     error = jnp.where(block.positive, 1 - block.scores, block.scores)
-    logits = scale * jax.lax.stop_gradient(jax.nn.relu(error + margin)) * (error - margin)
+    logits = jax.lax.stop_gradient(jax.nn.relu(error + margin)) * (error - margin) * scale
     both = jnp.add(*split_logsumexp(logits, block.positive, block.negative))
     return softplus(both), both != -jnp.inf
 
