@@ -33,11 +33,10 @@ def network(key):
         ]
         into = out
     head = eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(into * 4 * 4, DIM, key=head_key)
-    centred = eqx.nn.BatchNorm(DIM, "batch", momentum=0.9, mode="batch", channelwise_affine=False)
-    return eqx.nn.Sequential([*layers, *head, centred])
+    return eqx.nn.Sequential([*layers, *head])
 
 
-def train(images, labels, loss, loss_params=None, *, epochs, sampler, seed=0):
+def train(network, images, labels, loss, loss_params=None, *, epochs, sampler, seed=0):
     model_key, key = jax.random.split(jax.random.key(seed))
     model, model_state = eqx.nn.make_with_state(network)(model_key)
     steps = epochs * -(-len(images) // BATCH)
@@ -87,9 +86,9 @@ def main():
 
     views = np.concatenate(turns(images))
     classes = np.concatenate([8 * labels + view for view in range(8)])
-    loss = partial(cfn.supcon_loss, temperature=0.05)
+    loss, sampler = partial(cfn.supcon_loss, temperature=0.05), cfn.class_balanced(4)
     state = train(
-        views, classes, loss, epochs=args.epochs, sampler=cfn.class_balanced(4), seed=args.seed
+        network, views, classes, loss, epochs=args.epochs, sampler=sampler, seed=args.seed
     )
 
     emb = embed(state, unseen)

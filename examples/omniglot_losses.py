@@ -6,8 +6,9 @@ python examples/omniglot_losses.py DATA_DIR
 import argparse
 import inspect
 
+import equinox as eqx
 import jax
-from omniglot import DIM, train
+from omniglot import DIM, network, train
 from omniglot_files import characters
 
 import calibrax_fn as cfn
@@ -19,6 +20,12 @@ SUPERVISED = [
     and name != "vicreg_loss"
     and "labels" in inspect.signature(getattr(cfn, name)).parameters
 ]
+
+
+def centred(key):
+    """In a run this short, the losses over classes need embeddings that are spread out at once."""
+    norm = eqx.nn.BatchNorm(DIM, "batch", momentum=0.9, mode="batch", channelwise_affine=False)
+    return eqx.nn.Sequential([*network(key).layers, norm])
 
 
 def params_for(name, classes, key):
@@ -51,7 +58,7 @@ def main():
         # Pairs need positives in each batch. A proxy learns best if its examples come one by one.
         sampler = cfn.shuffled if hasattr(params, "weight") else cfn.class_balanced(4)
         loss = getattr(cfn, f"{name}_loss")
-        state = train(images, labels, loss, params, epochs=args.epochs, sampler=sampler)
+        state = train(centred, images, labels, loss, params, epochs=args.epochs, sampler=sampler)
         sides = cfn.embed(state, unseen[..., None]), unseen_labels
         scores = cfn.retrieval_metrics(*sides, include=("recall@1", "map@r"))
         rows[name] = scores["recall@1"], scores["map@r"], cfn.global_metrics(*sides)["gap"]

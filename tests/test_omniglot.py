@@ -51,6 +51,7 @@ def test_the_official_folders(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("users_flags")
 def test_the_example_reaches_its_targets(data_dir):
     scores = json.loads(run("omniglot.py", data_dir / "omniglot").splitlines()[-1])

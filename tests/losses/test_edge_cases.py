@@ -176,6 +176,7 @@ def test_no_active_triplet():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_more_triplets_than_int32_counts():
     size = 2100
     assert size * (size // 2 - 1) * (size // 2) > 2**31

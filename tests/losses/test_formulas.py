@@ -46,6 +46,7 @@ def test_the_grid_has_every_loss_and_twin():
     assert twins == {f"{case.name}_from_similarity" for case in GRID if case.formula}
 
 
+@pytest.mark.optimised
 @every_loss
 def test_value_and_gradients(case):
     emb, labels = batch()

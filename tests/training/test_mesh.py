@@ -51,6 +51,7 @@ def test_four_devices_give_the_update_of_one_and_each_scores_its_share(case):
     assert shapes & shares.get(case.name, {"7,28", f"28,{CLASSES // 4}", f"{CLASSES // 4},28"})
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 4}], ids=["batchnorm", "cached"])
 def test_epochs_on_a_mesh_of_two_axes_in_memory_and_streamed(options, compilations):
     norm = eqx.nn.LayerNorm(8) if options else None

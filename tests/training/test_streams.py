@@ -29,6 +29,7 @@ class Source:
         return self.read(index)
 
 
+@pytest.mark.optimised
 def test_any_source_and_worker_count_gives_the_bits_of_the_epoch_in_memory(tmp_path):
     train_epoch, state, *_ = runs.everything()
     np.save(tmp_path / "inputs.npy", INPUTS)
