@@ -62,9 +62,9 @@ def test_the_example_reaches_its_targets(data_dir):
 @pytest.mark.slow
 @pytest.mark.usefixtures("users_flags")
 def test_the_table_of_losses(data_dir):
-    options = "--epochs", "1", "--losses", "cosface"
+    options = "--epochs", "1", "--losses", "supcon"
     _, name, recall, *_ = (
         run("omniglot_losses.py", data_dir / "omniglot", *options).splitlines()[-1].split("|")
     )
-    assert name.strip() == "`cosface_loss`"
+    assert name.strip() == "`supcon_loss`"
     assert float(recall) > 40  # The pixels themselves give 30.

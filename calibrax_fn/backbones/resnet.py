@@ -53,7 +53,8 @@ def load_resnet(files: Files, config: dict[str, Any], image_size: int | None) ->
         def block(unit: Any, stage: int, i: int) -> PyTree:
             at = f"layer{stage}.{i}"
             path = [unit(f"{at}.conv{n + 1}", f"{at}.bn{n + 1}") for n in range(convolutions)]
-            reshapes = i == 0 and (stage > 1 or convolutions == 3)
+            widens = take(f"{at}.bn{convolutions}.bias").shape != take("bn1.bias").shape
+            reshapes = i == 0 and (stage > 1 or widens)
             shortcut = unit(f"{at}.downsample.0", f"{at}.downsample.1") if reshapes else None
             return {"path": path, "shortcut": shortcut}
 
