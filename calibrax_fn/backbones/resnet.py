@@ -41,6 +41,8 @@ def load_resnet(files: Files, config: dict[str, Any], image_size: int | None) ->
     size = image_size or height
     convolutions, stages = DEPTHS[config["architecture"]]
     blocks = [(stage, i) for stage, count in enumerate(stages, 1) for i in range(count)]
+    # The stem has 64 channels, and a block of three convolutions ends four times as wide.
+    widens = changes.get("channels", [64])[0] * (4 if convolutions == 3 else 1) != 64
 
     def arrange(take: Take) -> PyTree:
         def weights(conv: str, norm: str) -> PyTree:
@@ -53,7 +55,6 @@ def load_resnet(files: Files, config: dict[str, Any], image_size: int | None) ->
         def block(unit: Any, stage: int, i: int) -> PyTree:
             at = f"layer{stage}.{i}"
             path = [unit(f"{at}.conv{n + 1}", f"{at}.bn{n + 1}") for n in range(convolutions)]
-            widens = take(f"{at}.bn{convolutions}.bias").shape != take("bn1.bias").shape
             reshapes = i == 0 and (stage > 1 or widens)
             shortcut = unit(f"{at}.downsample.0", f"{at}.downsample.1") if reshapes else None
             return {"path": path, "shortcut": shortcut}

@@ -14,7 +14,7 @@ import calibrax_fn as cfn
 
 KEY = jax.random.key(0)
 # A peer that would work through more elements than this needs minutes, or tens of gigabytes.
-LARGEST_FOR_PEERS = 3e8
+LARGEST_FOR_PEERS = 2.1e8
 PAIR_LOSSES = "contrastive", "triplet", "supcon", "smooth_ap", "gsap"
 CLASS_LOSSES = "arcface", "proxy_anchor"
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import torch
-from timing import best_times
+from timing import best_times, give_back_if_short
 
 
 class Case(NamedTuple):
@@ -37,6 +37,7 @@ def peak_memory(call):
     """XLA's working memory for a peer in JAX, and else the most that PyTorch holds at once."""
     if hasattr(call, "program"):
         return call.program.compile().memory_analysis().temp_size_in_bytes
+    give_back_if_short()
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         call()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -78,5 +79,5 @@ def measure(cases, seconds):
         peer = min(case.peers, key=lambda who: best[case.name, who], default=None)
         theirs = best.get((case.name, peer))
         # Tracing the allocations of a very slow peer would take longer still.
-        memory = peak_memory(case.peers[peer]) if case.jit and peer and theirs < 5 else None
+        memory = peak_memory(case.peers[peer]) if case.jit and peer and theirs < 2 else None
         yield Result(case.name, *ours, *programs.get(case.name, (None, None)), peer, theirs, memory)

@@ -212,7 +212,11 @@ PEERS = {
         by_hand(on_batch(smooth_ap), size=lambda batch, pairs, *_: batch * (pairs + batch) / 4),
         pml(losses.SmoothAPLoss, equals=None, size=cubic),
     ],
-    "gsap": [by_hand(on_batch(gsap), size=lambda batch, pairs, *_: pairs * batch**2 / 1000)],
+    "gsap": [
+        by_hand(
+            on_batch(gsap), size=lambda batch, pairs, *_: pairs * max(batch**2 / 1000, pairs / 16)
+        )
+    ],
     "arcface": [pml(losses.ArcFaceLoss), from_calibrax(calibrax.ArcFaceLoss)],
     "subcenter_arcface": [pml(losses.SubCenterArcFaceLoss)],
     "cosface": [pml(losses.CosFaceLoss), from_calibrax(calibrax.CosFaceLoss)],

@@ -65,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help="the beginnings of groups' titles")
-    parser.add_argument("--seconds", type=float, default=0.45, help="of timing, for each call")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of timing, for each call")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -5,8 +5,11 @@ import os
 import platform
 import time
 from importlib.metadata import version
+from pathlib import Path
 
 import jax
+
+GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def best_times(calls, seconds=3.0, rounds=3):
@@ -22,6 +25,7 @@ def best_times(calls, seconds=3.0, rounds=3):
             spent = sum(times[name])
             if spent > 10 or (spent > 3 * seconds and len(times[name]) > 2):
                 continue
+            give_back_if_short()
             end = time.perf_counter() + seconds / rounds
             while (start := time.perf_counter()) < end:
                 jax.block_until_ready(call())
@@ -35,10 +39,18 @@ def keep_freed_memory():
     Whether it does depends on what ran before, and the page faults can triple a time, PyTorch's
     most of all. This puts every library at its best. Call it before any of them starts threads.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def give_back_if_short():
+    """Kept memory fragments, and would grow without end."""
+    if GLIBC:
+        resident = int(Path("/proc/self/statm").read_text().split()[1])
+        if resident > os.sysconf("SC_PHYS_PAGES") / 3:
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def machine(*packages):
