@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from measuring import Case
 from peers import MINED, MINERS, PEERS, TWINS
+from timing import map_large_buffers
 
 import calibrax_fn as cfn
 
@@ -100,6 +101,11 @@ def along(axis, values, rows=PAIR_LOSSES + CLASS_LOSSES):
     ]
 
 
+def large_batches():
+    map_large_buffers()  # PyTorch's gSAP would fragment more than 24 GB of kept memory.
+    return along("batch", (4096, 16_384))
+
+
 def twins():
     emb, labels = data(Shape())
     given = cfn.cosine_similarity(emb, emb[::-1]), labels[:, None] == labels[None, :]
@@ -124,7 +130,8 @@ def miners(batch):
 GROUPS = {
     "Losses at batch 1024": partial(every_loss, 1024),
     "Losses at batch 256": partial(every_loss, 256),
-    "By batch size": partial(along, "batch", (32, 131, 1500, 4096, 16_384)),
+    "By batch size": partial(along, "batch", (32, 131, 1500)),
+    "Large batches": large_batches,
     "By dimensions": partial(along, "dim", (64, 768)),
     "By rows per class": partial(along, "per_class", (2, 16, "ragged", 103, 512), PAIR_LOSSES),
     "By number of proxies": partial(along, "classes", (100, 1001, 10**5, 10**6), CLASS_LOSSES),

@@ -6,6 +6,7 @@ python examples/benchmarks/sweep.py OUT_DIR [--only Miners Epochs]    # needs th
 import argparse
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -24,6 +25,12 @@ from measuring import measure  # noqa: E402
 GROUPS = loss_cases.GROUPS | workflow_cases.GROUPS
 COLUMNS = "", "ms", "times faster", "fastest peer", "its ms", "floor, ms", "eager, ms"
 COLUMNS += "MB", "its MB", "compile, s"
+TOP = (
+    "# Speed tables",
+    "[Benchmarks](benchmarks.md) has the method. A bold figure is a case that the peer wins.",
+    machine("torch", "pytorch-metric-learning", "calibrax", "faiss-cpu"),
+    "![Every case against its fastest peer](speed.png)",
+)
 
 
 def shown(value, scale=1):
@@ -42,15 +49,16 @@ def line(r):
     return row(r.name, shown(r.ours, 1e3), faster, r.peer or "", *times, *memory, compiling)
 
 
-def plot(results, path):
-    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.35 * len(results)), layout="constrained")
-    for place, group in enumerate(results.values()):
-        ratios = [r.theirs / r.ours for r in group if r.theirs]
+def plot(tables, path):
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.35 * len(tables)), layout="constrained")
+    for place, table in enumerate(tables.values()):
+        cells = (line.split("|")[3].strip(" *") for line in table.splitlines()[2:])
+        ratios = [float(cell.replace(",", "")) for cell in cells if cell]
         colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
         axes.scatter(ratios, [place] * len(ratios), c=colours, alpha=0.6, linewidths=0)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="times faster than the fastest peer, one dot for each case")
-    axes.set_yticks(range(len(results)), list(results))
+    axes.set_yticks(range(len(tables)), list(tables))
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
@@ -58,32 +66,29 @@ def plot(results, path):
 
 
 def run(title, seconds):
-    return list(measure(list(GROUPS[title]()), seconds))
+    return "\n".join([header(*COLUMNS), *map(line, measure(list(GROUPS[title]()), seconds))])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    parser.add_argument("--only", nargs="+", default=[""], help="the beginnings of groups' titles")
+    parser.add_argument("--only", nargs="+", default=[""], help="renew only the tables so titled")
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing, for each call")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    results, page = (
-        {},
-        ["# Speed tables", "[How this is measured](benchmarks.md), and what to read in it."],
-    )
-    page += [machine("torch", "pytorch-metric-learning", "calibrax", "faiss-cpu")]
-    page += ["![Every case against its fastest peer](speed.png)"]
-    for title in GROUPS:
-        if title.startswith(tuple(args.only)):
-            # A process for each group, since none gives memory back.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results[title] = process.submit(run, title, args.seconds).result()
-            page += [f"## {title}", "\n".join([header(*COLUMNS), *map(line, results[title])])]
-            print(*page[-2:], sep="\n\n", end="\n\n", flush=True)
-            (args.out / "speed.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
-    plot(results, args.out / "speed.png")
+    page = args.out / "speed.md"
+    earlier = page.read_text("utf-8") if page.exists() else ""
+    tables = dict(re.findall(r"^## (.*)\n\n((?:\|.*\n)*\|.*)", earlier, re.MULTILINE))
+    for title in [title for title in GROUPS if title.startswith(tuple(args.only))]:
+        # A process for each group, since none gives memory back.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            tables[title] = process.submit(run, title, args.seconds).result()
+        print(f"## {title}", tables[title], sep="\n\n", end="\n\n", flush=True)
+        tables = {title: tables[title] for title in GROUPS if title in tables}
+        sections = (f"## {title}\n\n{table}" for title, table in tables.items())
+        page.write_text("\n\n".join([*TOP, *sections]) + "\n", "utf-8")
+        plot(tables, args.out / "speed.png")
 
 
 if __name__ == "__main__":

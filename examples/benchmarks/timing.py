@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 GLIBC = platform.libc_ver()[0] == "glibc"
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8
 
 
 def best_times(calls, seconds=3.0, rounds=3):
@@ -40,9 +41,15 @@ def keep_freed_memory():
     most of all. This puts every library at its best. Call it before any of them starts threads.
     """
     if GLIBC:
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in ((TRIM_THRESHOLD, -1), (MMAP_MAX, 0), (ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def map_large_buffers():
+    """Keep only buffers under 32 MB, as a plain program comes to."""
+    if GLIBC:
+        ctypes.CDLL(None).mallopt(MMAP_MAX, 65536)
+        ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 2**25)
 
 
 def give_back_if_short():
