@@ -1,6 +1,6 @@
 """Match support queries to their intents, and say "unknown" to those that fit none.
 
-python examples/intents_from_csv.py train.csv test.csv --ask "My card has not come yet"
+python examples/intents_from_csv.py train.csv test.csv --ask "When will my card arrive?"
 """
 
 import argparse
