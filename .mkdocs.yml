@@ -71,5 +71,4 @@ plugins:
             separate_signature: true
             show_bases: false
             show_root_toc_entry: false
-            show_signature_annotations: true
             show_source: false
