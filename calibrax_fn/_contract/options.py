@@ -81,6 +81,8 @@ finite = number("finite", lambda x: abs(x) < math.inf)
 positive = number("positive and finite", lambda x: (x > 0) & (x < math.inf))
 non_negative = number("non-negative and finite", lambda x: (x >= 0) & (x < math.inf))
 fraction = number("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+share = number("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+factor = number("at least 1 and finite", lambda x: (x >= 1) & (x < math.inf))
 angle = number("in radians, not degrees: at least 0 and below π", lambda x: (x >= 0) & (x < np.pi))
 
 

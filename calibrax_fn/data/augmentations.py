@@ -21,9 +21,6 @@ from calibrax_fn.training.step import Augment
 
 _MOST_CHANNELS = 4
 
-_check_area = options.number("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-_check_stretch = options.number("at least 1 and finite", lambda x: (x >= 1) & (x < math.inf))
-
 
 @typechecked
 def random_flip(probability: Scalar = 0.5) -> Augment:
@@ -49,8 +46,8 @@ def random_resized_crop(*, min_area: Scalar = 0.5, max_stretch: Scalar = 4 / 3) 
     >>> data.random_resized_crop()(np.zeros((2, 8, 6, 3), np.uint8), jax.random.key(0)).shape
     (2, 8, 6, 3)
     """
-    least = _check_area("min_area", min_area)
-    widest = math.log(_check_stretch("max_stretch", max_stretch))
+    least = options.share("min_area", min_area)
+    widest = math.log(options.factor("max_stretch", max_stretch))
 
     def crop(image: Array, key: Array) -> Array:
         draws = _draws(key, 4, image)

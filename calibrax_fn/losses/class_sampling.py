@@ -13,13 +13,11 @@ import jax.numpy as jnp
 from calibrax_fn._contract import options
 from calibrax_fn._contract.entry import Arguments
 
-_share = options.number("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-
 
 def sample_rate(name: str, value: Any) -> Fraction:
     """Check the share of the classes to use. It fixes a shape, so it is kept out of tracing."""
     options.refuse_traced(name, value)
-    return Fraction(_share(name, value)).limit_denominator(10**7)
+    return Fraction(options.share(name, value)).limit_denominator(10**7)
 
 
 def per_class_options(arguments: Arguments) -> Arguments:

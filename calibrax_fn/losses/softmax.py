@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Real
 
-from calibrax_fn._contract.options import angle, non_negative, number, unless_zero
+from calibrax_fn._contract.options import angle, factor, non_negative, unless_zero
 from calibrax_fn._contract.types import AnyArray, LossValue, Scalar
 from calibrax_fn.geometry.distances import cos_of_sum, safe_sqrt, sine
 from calibrax_fn.geometry.vectors import normalize
@@ -112,10 +112,7 @@ def subcenter_arcface_loss(
     return cross_entropy(batch, params, scale, _rotated, margin=of_own_class(margin, batch))
 
 
-@class_loss(
-    margin=number("at least 1 and finite", lambda x: (x >= 1) & (x < jnp.inf)),
-    annealing=non_negative,
-)
+@class_loss(margin=factor, annealing=non_negative)
 def sphereface_loss(
     batch: Labelled,
     params: Proxies | Frozen,
