@@ -18,6 +18,12 @@ class Column(Protocol):
 
 Names: TypeAlias = Sequence[Any] | Column
 
+UNKNOWN = "unknown"
+
+
+class UnknownLabel(str):
+    """A marker of the user's choice, such as `"?"`, that means what `"unknown"` does."""
+
 
 def as_names(argument: str, values: Names, count: int | None = None) -> list[Any]:
     """`values` as Python strings or Python integers, so that no cast can merge two of them."""
@@ -26,7 +32,7 @@ def as_names(argument: str, values: Names, count: int | None = None) -> list[Any
         wanted = "one dimension" if count is None else f"one entry for each of {count} rows"
         raise ValueError(f"`{argument}` must have {wanted}, but has shape {array.shape}.")
     names = [x.item() if hasattr(x, "item") else x for x in array.tolist()]
-    kinds = set(map(type, names))
+    kinds = {str if isinstance(name, str) else type(name) for name in names}
     if len(kinds) > 1 or not kinds <= {str, int}:
         found = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise TypeError(f"`{argument}` must be all strings or all integers, but holds {found}.")
