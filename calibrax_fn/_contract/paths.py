@@ -17,4 +17,4 @@ def local_path(path: str | os.PathLike) -> Path:
             "path and copy the files yourself, or mount the storage as a folder."
         )
     # Unlike `Path.expanduser`, this leaves a name such as `~draft` alone if no such user exists.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return Path(os.path.expanduser(text))
