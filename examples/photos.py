@@ -32,6 +32,10 @@ names = train.labels
 fit, val = data.split_open_set(names, key=split_key, groups=train.groups)
 (labels,), _ = data.encode_labels(names[fit])
 
+# A false-accept rate of 1 in n + 1 takes n strangers to measure, and a small folder has few.
+target = max(0.1, 1 / (1 + np.isin(names[val], names[fit], invert=True).sum()))
+print(f"The threshold aims at {target:.0%} false accepts.")
+
 optimizer = optax.adam(1e-3)
 head = eqx.nn.Linear(backbone.dim, 128, key=head_key)
 state = cfn.init_train_state(head, None, optimizer, key=key)
@@ -43,7 +47,7 @@ for name, embed in (("frozen", lambda x: x), ("trained", lambda x: cfn.embed(sta
     emb, test_emb = embed(features), embed(test_features)
     gallery = cfn.build_gallery(emb[fit], names[fit])
     # Photos of one class often share a scene, which flatters them. "far" goes by the unknown ones.
-    threshold = cfn.choose_threshold(gallery, emb[val], names[val], objective="far", target=0.1)
+    threshold = cfn.choose_threshold(gallery, emb[val], names[val], objective="far", target=target)
     metrics = cfn.open_set_metrics(cfn.with_threshold(gallery, threshold), test_emb, test.labels)
     # The photos that were held out join the gallery, new classes included, with no more training.
     gallery = cfn.build_gallery(emb, names, threshold=threshold)

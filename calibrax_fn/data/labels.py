@@ -1,14 +1,23 @@
 """From the names of classes to the integers that losses take, and back."""
 
-import warnings
+from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Integer, Shaped
 
 from calibrax_fn._contract.types import AnyArray, typechecked
-from calibrax_fn.data.tables import plain
-from calibrax_fn.evaluation.identities import Name, Names, as_names, codes_in
+from calibrax_fn.evaluation.identities import (
+    Name,
+    Names,
+    UnknownLabel,
+    as_cells,
+    as_labels,
+    as_names,
+    classes_in,
+    codes_in,
+    is_unknown,
+)
 
 
 class LabelEncoding(eqx.Module):
@@ -16,8 +25,8 @@ class LabelEncoding(eqx.Module):
 
     Attributes:
         class_names: The name of each known class, at its integer. `build_gallery` takes these.
-        unknown: The label of unknown rows, whose integers follow those of the known classes.
-        num_classes: The known classes and the unknown rows together.
+        unknown: The label of strangers, if any, whose integers follow those of the known classes.
+        num_classes: The known classes and the strangers together.
     """
 
     class_names: tuple[Name, ...] = eqx.field(static=True)
@@ -37,28 +46,34 @@ def encode_labels(
 
     Args:
         splits: The labels of each: all strings, or all integers.
-        unknown: The label, such as `"oos"`, of rows that belong to no class. Each becomes a class
-            of one, so that two of them never count as a match.
+        unknown: A label, such as `"oos"`, that marks strangers as `"unknown"` always does. Each of
+            them becomes a class of one, so that two of them never count as a match.
 
     >>> (train, test), encoding = data.encode_labels(["bee", "ant"], ["?", "bee", "?"], unknown="?")
     >>> train.tolist(), test.tolist(), encoding.class_names
     ([1, 0], [2, 1, 3], ('ant', 'bee'))
     """
-    names = [as_names("labels", split) for split in splits]
     marker = None if unknown is None else as_names("unknown", [unknown])[0]
-    samples = [split[0] for split in names if split] + ([] if marker is None else [marker])
-    if len(set(map(type, samples))) > 1:
+    columns = [_marked(split, marker) for split in splits]
+    firsts = (next((x for x in column if not is_unknown(x)), None) for column in columns)
+    samples = [x for x in (*firsts, marker) if isinstance(x, Name) and not is_unknown(x)]
+    if len({isinstance(sample, str) for sample in samples}) > 1:
         raise TypeError(
             f"The splits and `unknown` must be all strings or all integers, but hold {samples}."
         )
-    known = tuple(dict.fromkeys(name for split in names for name in sorted(set(split) - {marker})))
-    _warn_of_twins([name for name in (*known, marker) if isinstance(name, str)])
-    codes, count = [codes_in(known, split, "labels") for split in names], len(known)
+    names, known = [], {}
+    spelling = [UnknownLabel(marker)] if isinstance(marker, str) else []
+    for column in columns:
+        names.append(as_labels("labels", column, known=[*known, *spelling]))
+        known |= dict.fromkeys(classes_in(names[-1]))
+    if marker is None:
+        marker = next((x for column in columns for x in column if is_unknown(x)), None)
+    codes, count = [codes_in(tuple(known), split, "labels") for split in names], len(known)
     for split in codes:
         rows = np.flatnonzero(split < 0)
         split[rows] = count + np.arange(len(rows))
         count += len(rows)
-    return codes, LabelEncoding(known, marker, count)
+    return codes, LabelEncoding(tuple(known), marker, count)
 
 
 @typechecked
@@ -66,6 +81,9 @@ def decode_labels(
     encoding: LabelEncoding, labels: Integer[AnyArray, "*shape"]
 ) -> Shaped[np.ndarray, "*shape"]:
     """The names that integers from `encode_labels` stand for.
+
+    A marker such as `"?"` comes back as a string that splits, galleries and metrics still know for
+    a stranger's.
 
     >>> (labels,), encoding = data.encode_labels(["bee", "?", "ant"], unknown="?")
     >>> data.decode_labels(encoding, labels).tolist()
@@ -75,14 +93,13 @@ def decode_labels(
     wrong = codes[(codes < 0) | (codes >= encoding.num_classes)]
     if wrong.size:
         raise ValueError(f"Label {wrong[0]} is none of the {encoding.num_classes} encoded classes.")
-    names = np.array([*encoding.class_names, encoding.unknown], object)
+    marker = encoding.unknown
+    stranger = UnknownLabel(marker) if isinstance(marker, str) else marker
+    names = np.array([*encoding.class_names, stranger], object)
     return np.asarray(names[np.minimum(codes, len(encoding.class_names))], object)
 
 
-def _warn_of_twins(names: list[str]) -> None:
-    """Point out the first two names that look like one name typed in two ways."""
-    seen: dict[str, str] = {}
-    for name in names:
-        if (twin := seen.setdefault(plain(name), name)) != name:
-            message = f"The labels {twin!r} and {name!r} look alike, but count as different."
-            return warnings.warn(message, stacklevel=3)
+def _marked(split: Names, marker: Name | None) -> list[Any]:
+    """The labels, with an `UnknownLabel` wherever they are the marker."""
+    labels = as_cells("labels", split)
+    return [UnknownLabel(x) if isinstance(x, Name) and x == marker else x for x in labels]

@@ -1,27 +1,34 @@
 """A gallery as one `.npz` file with no pickle. docs/decisions.md describes the format."""
 
+import contextlib
+import errno
 import io
 import os
 import shutil
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
 
+from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.decisions.gallery import Calibration, Gallery
 
 FORMAT = "calibrax_fn.gallery"
 FORMAT_VERSION = 1
 _PLAIN = ("embeddings", "labels", "threshold", "distance", "method", "k")
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
 
 
 @typechecked
 def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
     """Write the gallery to exactly `path`, atomically: a failed save leaves an older file whole.
+
+    The file is read back before it takes its place. It replaces only a gallery or an empty file.
 
     >>> cfn.save_gallery("pets.npz", cfn.build_gallery(jnp.eye(2), ["cat", "dog"]))
     >>> np.load("pets.npz")["class_names"].tolist()
@@ -39,16 +46,29 @@ def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
         "calibration": calibration.method,
         "calibration_parameters": calibration.parameters,
     } | {name: getattr(gallery, name) for name in _PLAIN}
-    path = Path(path).resolve()
+    if gallery.enrolled_since:
+        arrays["enrolled_since"] = gallery.enrolled_since
+    path = local_path(path).resolve()
+    if path.exists() and not _is_replaceable(path):
+        raise FileExistsError(
+            f"{path} exists, and is not a gallery file. Choose another name, or delete it first."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with staged.open("xb") as stream:
             np.savez(stream, **arrays)
             stream.flush()
-            os.fsync(stream.fileno())
+            with _where_supported():
+                os.fsync(stream.fileno())
+        if not _holds(staged, arrays):
+            raise OSError(
+                f"The gallery did not read back as it was written, so {path} is unchanged. Check "
+                "the disk, or save elsewhere."
+            )
         if path.exists():
-            shutil.copymode(path, staged)
+            with _where_supported():
+                shutil.copymode(path, staged)
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
@@ -62,14 +82,9 @@ def load_gallery(path: str | os.PathLike) -> Gallery:
     >>> cfn.load_gallery("pets.npz").threshold
     0.5
     """
-    with Path(path).open("rb") as stream:
+    with local_path(path).open("rb") as stream:
         try:
-            with zipfile.ZipFile(stream) as archive:
-                # Whole members, so that each one's checksum is checked before it is parsed.
-                read = {
-                    name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
-                    for name in archive.namelist()
-                }
+            read = _members(stream)
             version = int(read["format_version"]) if read["format"] == FORMAT else None
             if version == FORMAT_VERSION:
                 return _gallery(read)
@@ -83,6 +98,43 @@ def load_gallery(path: str | os.PathLike) -> Gallery:
     )
 
 
+def _members(file: Path | BinaryIO) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(file) as archive:
+        # Whole members, so that each one's checksum is checked before it is parsed.
+        return {
+            name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
+            for name in archive.namelist()
+        }
+
+
+def _holds(path: Path, arrays: dict[str, Any]) -> bool:
+    try:
+        read = _members(path)
+        return all(read[k].tobytes() == np.asarray(v).tobytes() for k, v in arrays.items())
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        return False
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return np.load(io.BytesIO(archive.read("format.npy"))).tolist() == FORMAT
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        return path.stat().st_size == 0
+
+
+@contextlib.contextmanager
+def _where_supported() -> Iterator[None]:
+    """Pass over what some mounted file systems cannot do, but not over a failed write."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
 def _gallery(read: dict[str, np.ndarray]) -> Gallery:
     calibration = Calibration(read["calibration_parameters"], read["calibration"].item())
     plain: dict[str, Any] = {
@@ -92,4 +144,5 @@ def _gallery(read: dict[str, np.ndarray]) -> Gallery:
         **plain,
         class_names=tuple(read["class_names"].tolist()),
         calibration=None if calibration.method == "none" else calibration,
+        enrolled_since=int(read.get("enrolled_since", 0)),
     )

@@ -18,24 +18,22 @@ from calibrax_fn.decisions.gallery import (
     check_method,
     with_threshold,
 )
-from calibrax_fn.evaluation.identities import Name, Names, as_names, check_same_kind
+from calibrax_fn.evaluation.identities import UNKNOWN, Name, Names, as_labels, strangers_in
 from calibrax_fn.evaluation.scoring import Queries
 from calibrax_fn.evaluation.search import top_k
 from calibrax_fn.geometry.distances import keeps_lengths
 from calibrax_fn.geometry.vectors import normalize
-
-UNKNOWN = "unknown"
 
 
 class Prediction(NamedTuple):
     """One entry per query.
 
     Attributes:
-        labels: The best class's name, or `"unknown"` if its score is below the threshold.
+        labels: The best class's name, or `"unknown"` if it is not `known`.
         scores: The best class's score: that of its centroid, or else of its nearest item.
-        known: Whether the score reaches the threshold.
-        best: The best class's name, whatever its score.
-        probabilities: That the best class is right, if the gallery is calibrated.
+        known: Whether the score reaches the threshold, and the best match is no stranger.
+        best: The best class's name, whatever its score; `"unknown"` for a stranger in the gallery.
+        probabilities: That the best class is right, if the gallery is calibrated; 0 for a stranger.
     """
 
     labels: Shaped[np.ndarray, "queries"]
@@ -75,11 +73,14 @@ def predict(
         gallery = dataclasses.replace(gallery, method=rule[0], k=rule[1], calibration=None)
     gallery = gallery if threshold is None else with_threshold(gallery, threshold)
 
-    scores, classes = _best_class(gallery, query)
-    scores = scores.astype(np.float64)
-    best = np.array(gallery.class_names, object)[classes]
-    known = scores >= float(gallery.threshold)
-    probabilities = gallery.calibration and _probabilities(gallery.calibration, scores)
+    # Each stranger is a class of its own, numbered after the named ones.
+    labels, count = np.asarray(gallery.labels), len(gallery.class_names)
+    alone = strangers_in(gallery.class_names)[labels]
+    scores, classes = _best_class(gallery, np.where(alone, count + alone.cumsum(), labels), query)
+    scores, named = scores.astype(np.float64), classes < count
+    best = np.array([*gallery.class_names, UNKNOWN], object)[np.minimum(classes, count)]
+    known = named & (scores >= float(gallery.threshold))
+    probabilities = gallery.calibration and named * _probabilities(gallery.calibration, scores)
     return Prediction(np.where(known, best, UNKNOWN), scores, known, best, probabilities)
 
 
@@ -93,18 +94,20 @@ def confused_pairs(
     >>> cfn.confused_pairs(cfn.predict(gallery, jnp.eye(2)), ["cat", "cat"])
     [('cat', 'dog', 1)]
     """
-    names = as_names("labels", labels, len(prediction.best))
-    check_same_kind(prediction.best[:1].tolist(), names, "labels")
+    answered = dict.fromkeys(prediction.best.tolist())
+    names = as_labels("labels", labels, len(prediction.best), known=answered)
     answers = zip(names, prediction.best, prediction.known, strict=True)
-    counts = collections.Counter(sorted((a, b) for a, b, known in answers if known and a != b))
+    wrong = [(a, b) for a, b, known in answers if known and a != b]
+    counts = collections.Counter(sorted(wrong, key=lambda pair: (pair[0] == UNKNOWN, pair)))
     return [(*pair, count) for pair, count in counts.most_common(options.size("top", top))]
 
 
-def _best_class(gallery: Gallery, query: Queries) -> tuple[np.ndarray, np.ndarray]:
-    labels = np.asarray(gallery.labels)
+def _best_class(
+    gallery: Gallery, labels: np.ndarray, query: Queries
+) -> tuple[np.ndarray, np.ndarray]:
     items, voters = gallery.embeddings, gallery.k if gallery.method == "vote" else 1
     if gallery.method == "centroid":
-        items, labels = _centroids(gallery), np.arange(len(gallery.class_names))
+        items, labels = _centroids(gallery, labels)
     scores, found = jax.device_get(top_k(query, items, voters, distance=gallery.distance))
     classes = labels[found]
     distances = (gallery.distance == "cosine") - scores.astype(np.float64)
@@ -115,12 +118,13 @@ def _best_class(gallery: Gallery, query: Queries) -> tuple[np.ndarray, np.ndarra
     return scores[winner], classes[winner]
 
 
-def _centroids(gallery: Gallery) -> Float[np.ndarray, "classes dim"]:
+def _centroids(gallery: Gallery, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each class, and which class it is."""
     raw = keeps_lengths(gallery.distance)
     points = np.asarray(gallery.embeddings if raw else normalize(gallery.embeddings))
-    order, sizes = np.argsort(gallery.labels, stable=True), np.bincount(gallery.labels)
-    sums = np.add.reduceat(points[np.asarray(order)], np.cumsum(sizes) - sizes, dtype=np.float64)
-    return (sums / sizes[:, None]).astype(points.dtype)
+    order, (classes, sizes) = np.argsort(labels, stable=True), np.unique(labels, return_counts=True)
+    sums = np.add.reduceat(points[order], np.cumsum(sizes) - sizes, dtype=np.float64)
+    return (sums / sizes[:, None]).astype(points.dtype), classes
 
 
 def _probabilities(calibration: Calibration, scores: np.ndarray) -> np.ndarray:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Integer
 
-from calibrax_fn.evaluation.identities import Names, as_names, codes_in
+from calibrax_fn.evaluation.identities import Names
+from calibrax_fn.evaluation.pairing import Pairing, check_apart, pair_up
 from calibrax_fn.evaluation.scoring import Items, Queries, as_points, check_sides
+from calibrax_fn.geometry.distances import keeps_lengths
 
 
 class Side(NamedTuple):
@@ -27,7 +29,7 @@ class Comparison(NamedTuple):
     class_size: Integer[np.ndarray, "queries"]
     matches: Integer[np.ndarray, "queries"]  # The class's size, less what is left out.
     distance: str
-    symmetric: bool  # The queries are the gallery.
+    pairing: Pairing  # In the rows' given order.
 
 
 def compare(
@@ -41,46 +43,22 @@ def compare(
 ) -> Comparison:
     """Check, encode and order the arguments that all metrics share."""
     check_sides(query, gallery, distance)
-    if (gallery is None) != (gallery_labels is None):
-        raise ValueError("Give both `gallery` and `gallery_labels`, or neither.")
-    if (gallery_groups is not None) != (gallery is not None and query_groups is not None):
-        raise ValueError("Give groups for both the queries and the gallery, or for neither.")
-    sizes = len(query), len(query if gallery is None else gallery)
-    labels = _encode("labels", query_labels, gallery_labels, sizes)
-    if query_groups is not None:
-        groups = _encode("groups", query_groups, gallery_groups, sizes)
-    elif gallery is None:
-        groups = [np.arange(len(query), dtype=np.int32)] * 2
-    else:
-        groups = [np.full(size, side, np.int32) for side, size in enumerate(sizes)]
+    items = None if gallery is None else len(gallery)
+    pairing = pair_up(len(query), query_labels, items, gallery_labels, query_groups, gallery_groups)
+    if gallery is not None:
+        check_apart(pairing, (query, gallery), by_direction=not keeps_lengths(distance))
+    return arrange(query, gallery, pairing, distance)
 
+
+def arrange(query: Queries, gallery: Items | None, pairing: Pairing, distance: str) -> Comparison:
+    """Put checked embeddings in order of label."""
+    labels, groups = pairing.labels, pairing.groups
     orders = [np.lexsort(side) for side in zip(groups, labels, strict=True)]
     ordered = None if gallery is None else np.asarray(gallery)[orders[1]]
     points = as_points(np.asarray(query)[orders[0]], ordered, distance)
     queries, items = (
         Side(points[i], labels[i][order], groups[i][order]) for i, order in enumerate(orders)
     )
-    first, size = _runs(items.labels, queries.labels)
-    both = [(side.labels.astype(np.int64) << 32) + side.groups for side in (items, queries)]
-    matches = size - _runs(*both)[1]
-    if not matches.any():
-        raise ValueError(
-            "No query has a match: none shares its label with a gallery item that is not left "
-            "out, as the query itself or as one of its group."
-        )
-    return Comparison(queries, items, orders[0], first, size, matches, distance, gallery is None)
-
-
-def _encode(
-    what: str, of_queries: Names, of_gallery: Names | None, sizes: tuple[int, int]
-) -> list[np.ndarray]:
-    queries = as_names(f"query_{what}", of_queries, sizes[0])
-    items = queries if of_gallery is None else as_names(f"gallery_{what}", of_gallery, sizes[1])
-    vocabulary = sorted(set(items))
-    return [codes_in(vocabulary, names, f"query_{what}") for names in (queries, items)]
-
-
-def _runs(ordered: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each value's run starts in `ordered`, and its length."""
-    first = np.searchsorted(ordered, values)
-    return first, np.searchsorted(ordered, values, "right") - first
+    first = np.searchsorted(items.labels, queries.labels)
+    size, matches = pairing.class_size[orders[0]], pairing.matches[orders[0]]
+    return Comparison(queries, items, orders[0], first, size, matches, distance, pairing)

@@ -1,10 +1,18 @@
-"""Labels and group ids as users have them: strings, or integers of up to 64 bits."""
+"""Labels and group ids as users have them: strings, or integers of up to 64 bits.
 
-from collections.abc import Sequence
+Labels come in by `as_labels`, after which every stranger is called `UNKNOWN`. A stranger is a class
+of one: it matches nothing, not even another stranger. Group ids come in by `as_names`. Rows whose
+group is "unknown" may well be of one encounter, so that id is a group like any other.
+"""
+
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Bool, Integer
 
 Name: TypeAlias = str | int
 
@@ -20,23 +28,81 @@ Names: TypeAlias = Sequence[Any] | Column
 
 UNKNOWN = "unknown"
 
+_SEPARATORS = re.compile(r"[\s_-]+")
+
 
 class UnknownLabel(str):
     """A marker of the user's choice, such as `"?"`, that means what `"unknown"` does."""
 
 
+def plain(name: str) -> str:
+    """A name without the accidents of typing, such that `Class Name:` is `class_name`."""
+    folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".:")
+    return folded if folded.isalnum() else _SEPARATORS.sub("_", folded)
+
+
+def is_unknown(name: Any) -> bool:
+    """Whether a label marks a stranger."""
+    return isinstance(name, str) and (
+        isinstance(name, UnknownLabel) or name.strip().lower() == UNKNOWN
+    )
+
+
+def strangers_in(labels: Sequence[Name]) -> Bool[np.ndarray, "rows"]:
+    """Which of the labels mark a stranger."""
+    return np.fromiter(map(is_unknown, labels), bool, len(labels))
+
+
 def as_names(argument: str, values: Names, count: int | None = None) -> list[Any]:
     """`values` as Python strings or Python integers, so that no cast can merge two of them."""
-    array = np.asarray(values, object)
-    if array.ndim != 1 or count not in (None, len(array)):
-        wanted = "one dimension" if count is None else f"one entry for each of {count} rows"
-        raise ValueError(f"`{argument}` must have {wanted}, but has shape {array.shape}.")
-    names = [x.item() if hasattr(x, "item") else x for x in array.tolist()]
-    kinds = {str if isinstance(name, str) else type(name) for name in names}
-    if len(kinds) > 1 or not kinds <= {str, int}:
-        found = " and ".join(sorted(kind.__name__ for kind in kinds))
-        raise TypeError(f"`{argument}` must be all strings or all integers, but holds {found}.")
+    names = as_cells(argument, values, count)
+    _check_one_kind(argument, names, names)
     return names
+
+
+def as_labels(
+    argument: str, values: Names, count: int | None = None, *, known: Iterable[Name] = ()
+) -> list[Any]:
+    """`as_names` for labels, with `UNKNOWN` for each stranger, even among integers.
+
+    A label that is not among the `known` classes, but looks like one of them or like another
+    label, gives a warning.
+    """
+    labels = as_cells(argument, values, count)
+    named = [label for label in labels if not is_unknown(label)]
+    _check_one_kind(argument, named, labels)
+    distinct = dict.fromkeys(named)
+    for label in distinct:
+        if isinstance(label, str) and not label.strip():
+            raise _missing(argument, labels, labels.index(label))
+    known = list(known)
+    check_same_kind(known, named, argument)
+    if len(named) == len(labels):
+        warn_of_look_alikes("labels", distinct, known)
+        return labels
+    # Where a marker is in use, the same text means the same, whatever its type.
+    markers = {label for label in labels if is_unknown(label)}
+    warn_of_look_alikes("labels", distinct, [*known, *sorted(markers)])
+    return [UNKNOWN if label in markers else label for label in labels]
+
+
+def classes_in(labels: Iterable[Name]) -> list[Any]:
+    """The distinct labels from `as_labels`, sorted, without strangers."""
+    return sorted(set(labels) - {UNKNOWN})
+
+
+def warn_of_look_alikes(kind: str, names: Iterable[Name], known: Sequence[Name] = ()) -> None:
+    """Point out the first of `names` that is new, and looks like another name typed differently."""
+    old = set(known)
+    new = [name for name in dict.fromkeys(names) if isinstance(name, str) and name not in old]
+    seen = {plain(name): name for name in known if isinstance(name, str)} if new else {}
+    for name in new:
+        if (twin := seen.setdefault(plain(name), name)) != name:
+            return warnings.warn(
+                f"The {kind} {twin!r} and {name!r} look alike, but count as different. If they "
+                "are the same, spell them the same.",
+                stacklevel=3,
+            )
 
 
 def codes_in(
@@ -50,8 +116,38 @@ def codes_in(
 
 def check_same_kind(vocabulary: Sequence[Name], names: Sequence[Name], argument: str) -> None:
     """Refuse strings against integers, where nothing could ever match."""
-    if vocabulary and names and type(vocabulary[0]) is not type(names[0]):
+    theirs, ours = (next((x for x in xs if not is_unknown(x)), None) for xs in (vocabulary, names))
+    if None not in (theirs, ours) and isinstance(theirs, str) != isinstance(ours, str):
         raise TypeError(
-            f"`{argument}` are like {names[0]!r}, but the gallery's are like {vocabulary[0]!r}: "
+            f"`{argument}` are like {ours!r}, but the gallery's are like {theirs!r}: "
             "both must be strings, or both integers."
         )
+
+
+def as_cells(argument: str, values: Names, count: int | None = None) -> list[Any]:
+    """A column as Python values, by position, with no check of their types."""
+    array = np.asarray(values, object)
+    if array.ndim != 1 or count not in (None, len(array)):
+        wanted = "one dimension" if count is None else f"one entry for each of {count} rows"
+        raise ValueError(f"`{argument}` must have {wanted}, but has shape {array.shape}.")
+    return [x.item() if hasattr(x, "item") else x for x in array.tolist()]
+
+
+def _check_one_kind(argument: str, names: list[Any], column: list[Any]) -> None:
+    """Refuse `names` of any other type, and name the row of `column` if one is missing."""
+    kinds = {str if issubclass(kind, str) else kind for kind in set(map(type, names))}
+    if len(kinds) <= 1 and kinds <= {str, int}:
+        return
+    for row, name in enumerate(column):
+        # By their text, since pandas' NA has no truth value to compare.
+        if not isinstance(name, str) and str(name) in ("None", "nan", "<NA>", "NaT"):
+            raise _missing(argument, column, row)
+    found = " and ".join(sorted(kind.__name__ for kind in kinds))
+    raise TypeError(f"`{argument}` must be all strings or all integers, but holds {found}.")
+
+
+def _missing(argument: str, column: list[Any], row: int) -> ValueError:
+    return ValueError(
+        f"`{argument}` is missing in row {row}, which holds {column[row]!r}. Drop such rows, or "
+        f'fill them in, with "{UNKNOWN}" where nobody knows.'
+    )

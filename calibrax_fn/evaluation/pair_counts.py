@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from calibrax_fn._threads import in_threads
 from calibrax_fn.evaluation.comparison import Comparison
+from calibrax_fn.evaluation.pairing import pair_totals
 from calibrax_fn.evaluation.tiles import Tiles, cut_into_tiles, tile_scores
 
 # Distinct scores in rising order, and how often each occurs.
@@ -35,23 +36,18 @@ class Steps(NamedTuple):
     negatives_from: Integer[np.ndarray, "steps"]  # At this score or above.
 
 
-def pair_totals(comparison: Comparison) -> tuple[int, int]:
-    """How many ordered pairs are positive, and how many negative."""
-    pairs = len(comparison.order) * len(comparison.items.labels)
-    return int(comparison.matches.sum()), pairs - int(comparison.class_size.sum())
-
-
 def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
     """The whole list, in stretches."""
     queries, items, mixed = cut_into_tiles(comparison)
-    every = np.triu(np.ones_like(mixed)) if comparison.symmetric else np.ones_like(mixed)
+    symmetric = comparison.pairing.symmetric
+    every = np.triu(np.ones_like(mixed)) if symmetric else np.ones_like(mixed)
     visits = {True: np.argwhere(every & mixed), False: np.argwhere(every)}
 
     def runs(positive: bool, low: float, high: float) -> Iterator[np.ndarray]:
         """The scores from `low` up to `high`, a sorted bufferful at a time."""
 
         def of_tile(at: np.ndarray) -> np.ndarray:
-            upper = comparison.symmetric and at[0] == at[1]
+            upper = symmetric and at[0] == at[1]
             tile = np.asarray(_flat_tile(queries, items, *at, upper, comparison.distance, positive))
             return tile.compress((tile >= low) & (tile < high))
 
@@ -66,8 +62,8 @@ def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
                 yield run
 
     # One triangle stands for both.
-    copies = 1 + comparison.symmetric
-    left, high, higher = pair_totals(comparison)[0], np.inf, 0
+    copies = 1 + symmetric
+    left, high, higher = pair_totals(comparison.pairing)[0], np.inf, 0
     while left:
         bar.total += len(visits[True]) + len(visits[False])
         values, counts = _highest_distinct(

@@ -53,12 +53,12 @@ def _by_counting(finish: Callable[..., Any], comparison: Comparison, depth: int)
     best = _best_matches(*sides, depth, first, first + mixed.sum(1))
 
     def count_row(i: int) -> np.ndarray:
-        return np.asarray(_count_row(*sides, comparison.symmetric, best, i))
+        return np.asarray(_count_row(*sides, comparison.pairing.symmetric, best, i))
 
     ahead = np.zeros(best.shape, np.int32)
     for i, counts in enumerate(in_threads(count_row, range(count))):
         # Earlier rows of tiles have added their mirror images, so this row is then complete.
-        ahead[slice(None) if comparison.symmetric else i] += counts
+        ahead[slice(None) if comparison.pairing.symmetric else i] += counts
         rows = np.flatnonzero(comparison.matches[i * size : (i + 1) * size])
         if rows.size:
             yield finish(i * size + rows, ahead[i].T[rows])

@@ -12,6 +12,7 @@ from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._progress import progress_bar
 from calibrax_fn.evaluation.comparison import Comparison, compare
 from calibrax_fn.evaluation.identities import Names
+from calibrax_fn.evaluation.pairing import warn_if_most_are_skipped
 from calibrax_fn.evaluation.ranks import PerRow, Ranks, map_ranks
 from calibrax_fn.evaluation.scoring import Items, Queries
 
@@ -42,12 +43,12 @@ _METRICS: dict[str, tuple[Callable[[Ranks, PerRow, PerRow], np.ndarray], str]] =
     "mrr": (lambda ranks, *_: 1 / ranks[:, 0], "all"),
     "ndcg": (_ndcg, "all"),
 }
-_COUNTS = ("queries", "skipped")
+COUNTS = ("queries", "skipped")
 
 
 def is_retrieval_metric(name: str) -> bool:
     """Whether `retrieval_metrics` knows this name."""
-    return name in _COUNTS or (not name.endswith("@K") and _family(name) in _METRICS)
+    return name in COUNTS or (not name.endswith("@K") and _family(name) in _METRICS)
 
 
 def _family(name: str) -> str:
@@ -70,7 +71,9 @@ def retrieval_metrics(
 ) -> dict[str, Any]:
     """How well each query ranks the gallery items of its own class, averaged over the queries.
 
-    Among tied scores the negatives rank first. A query with no match is left out of the means.
+    Among tied scores the negatives rank first. A query with no match is left out of the means,
+    with a warning if that is most of them and `include` lacks `skipped`. Rows labelled `"unknown"`
+    match nothing. Queries that are the gallery's own rows are refused.
 
     Args:
         query, query_labels: Embeddings, and strings or integers.
@@ -87,14 +90,21 @@ def retrieval_metrics(
     >>> cfn.retrieval_metrics(emb, ["cat", "cat", "dog"], include=("map", "skipped"))
     {'map': 1.0, 'skipped': 1}
     """
-    names = _names(ks, include, _COUNTS)
+    names = _names(ks, include, COUNTS)
     comparison = compare(
         query, query_labels, gallery, gallery_labels, query_groups, gallery_groups, distance
     )
-    values = _per_query(comparison, [name for name in names if name not in _COUNTS], progress)
+    if "skipped" not in names:
+        warn_if_most_are_skipped(comparison.pairing)
+    return mean_metrics(comparison, names, progress)
+
+
+def mean_metrics(comparison: Comparison, names: list[str], progress: bool) -> dict[str, Any]:
+    """`retrieval_metrics` of checked arguments."""
+    values = _per_query(comparison, [name for name in names if name not in COUNTS], progress)
     scored = int(np.count_nonzero(comparison.matches))
     results = {name: float(np.nanmean(column)) for name, column in values.items()}
-    results |= {"queries": scored, "skipped": len(query) - scored}
+    results |= {"queries": scored, "skipped": len(comparison.order) - scored}
     return {name: results[name] for name in names}
 
 
@@ -118,7 +128,7 @@ def per_query_metrics(
     >>> cfn.per_query_metrics(emb, [4, 4, 9])["recall@1"].tolist()
     [1.0, 1.0, nan]
     """
-    names = [name for name in _names(ks, include, ()) if name not in _COUNTS]
+    names = [name for name in _names(ks, include, ()) if name not in COUNTS]
     comparison = compare(
         query, query_labels, gallery, gallery_labels, query_groups, gallery_groups, distance
     )

@@ -16,6 +16,8 @@ from calibrax_fn.geometry.products import inner_products
 Queries = Real[AnyArray, "queries dim"]
 Items = Real[AnyArray, "items dim"]
 
+_AT_RIGHT_ANGLES = {"l2": 2**0.5, "l2_squared": 2.0}
+
 
 class Points(NamedTuple):
     """Both sides, ready for `scores_between`."""
@@ -62,4 +64,7 @@ def scores_between(
     measure = SIMILARITY if distance == "cosine" else distance
     products = inner_products(queries, items, "highest")
     values = from_products(measure, products, queries, items, valid)
+    if distance in _AT_RIGHT_ANGLES:
+        # A zero row has no direction: its cosine to every row is 0, so it is that far from them.
+        values = jnp.where(products == 0, _AT_RIGHT_ANGLES[distance], values)
     return jnp.where(valid, values if measure == SIMILARITY else -values, -jnp.inf)

@@ -9,7 +9,7 @@ from jaxtyping import Real
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import AnyArray, Key, Scalar, Size, typechecked
-from calibrax_fn.evaluation.identities import Name, Names, as_names, codes_in
+from calibrax_fn.evaluation.identities import UNKNOWN, Name, Names, as_labels, classes_in, codes_in
 
 PerQuery = Mapping[str, Real[AnyArray, "queries"]]
 
@@ -20,7 +20,7 @@ _confidence = options.number("between 0 and 1", lambda x: (x > 0) & (x < 1))
 def per_class_metrics(per_query: PerQuery, query_labels: Names) -> dict[Name, dict[str, Any]]:
     """For each label, the means of `per_query_metrics` over its queries, and how many were scored.
 
-    A class whose queries were all skipped is left out.
+    A class whose queries were all skipped is left out, as strangers always are.
 
     >>> cfn.per_class_metrics({"map": np.array([1.0, 0.5, np.nan])}, ["cat", "cat", "dog"])
     {'cat': {'map': 0.75, 'queries': 2}}
@@ -71,9 +71,9 @@ def _sums_by(
     """The ids that have scored queries, with their `(ids, metrics)` sums and their counts."""
     values = np.stack([np.asarray(column, float) for column in per_query.values()], 1)
     scored = np.flatnonzero(~np.isnan(values).any(1))
-    names = range(len(values)) if ids is None else as_names(argument, ids, len(values))
+    names = range(len(values)) if ids is None else as_labels(argument, ids, len(values))
     names = [names[row] for row in scored]
-    vocabulary = sorted(set(names))
+    vocabulary = classes_in(names) + [UNKNOWN] * (UNKNOWN in names)
     codes = codes_in(vocabulary, names, argument)
     sums = np.stack([np.bincount(codes, column) for column in values[scored].T], 1)
     return vocabulary, sums, np.bincount(codes)

@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
 def cut_into_tiles(comparison: Comparison) -> tuple[Tiles, Tiles, Bool[np.ndarray, "rows columns"]]:
     """The queries, the gallery, and which tiles of their matrix can hold a positive pair."""
     queries = _cut(comparison.queries)
-    items = queries if comparison.symmetric else _cut(comparison.items)
+    items = queries if comparison.pairing.symmetric else _cut(comparison.items)
     a, b = (np.asarray(tiles.side.labels) for tiles in (queries, items))
     return queries, items, (a[:, :1] <= b[:, -1]) & (b[:, 0] <= a[:, -1:])
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 # Told apart with any kind of colour blindness.
-RIGHT, WRONG, UNKNOWN = "#0072B2", "#D55E00", "#777777"
+RIGHT, WRONG, GREY = "#0072B2", "#D55E00", "#777777"
 
 
 def one_axes(ax: Axes | None) -> Axes:

@@ -15,8 +15,8 @@ from calibrax_fn.evaluation.identities import Names
 from calibrax_fn.evaluation.retrieval import retrieval_metrics
 from calibrax_fn.evaluation.scoring import Items, Queries
 from calibrax_fn.plots.canvas import (
+    GREY,
     RIGHT,
-    UNKNOWN,
     WRONG,
     add_legend,
     grid_of_axes,
@@ -44,7 +44,7 @@ def training_curves(
         points = [(entry["epoch"], entry[name]) for entry in history if name in entry]
         ax.plot(*zip(*points, strict=True), marker=".")
         if best is not None:
-            add_legend(ax, [ax.axvline(best, color=UNKNOWN, linestyle=":")], ["best epoch"])
+            add_legend(ax, [ax.axvline(best, color=GREY, linestyle=":")], ["best epoch"])
         ax.title.set(**literal(name))
         ax.set_xlabel("epoch")
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
@@ -58,14 +58,16 @@ def score_histograms(
     """The queries' best scores, with the gallery's threshold.
 
     Positives are the queries named rightly. Negatives are those named wrongly, and those of unknown
-    classes. Each histogram shows shares of its own queries.
+    classes. Each histogram shows shares of its own queries. Those whose best match is a stranger in
+    the gallery are rejected at any score, and are drawn apart.
     """
     seen, ax = outcomes(gallery, query, labels), one_axes(ax)
     edges = np.histogram_bin_edges(seen.scores, options.size("bins", bins)).tolist()
     kinds = [
         ("right class", seen.right, RIGHT),
-        ("wrong class", seen.enrolled & ~seen.right, WRONG),
-        ("unknown class", ~seen.enrolled, UNKNOWN),
+        ("wrong class", seen.named & seen.enrolled & ~seen.right, WRONG),
+        ("unknown class", seen.named & ~seen.enrolled, GREY),
+        ("matches a stranger", ~seen.named, "#E69F00"),
     ]
     for name, where, colour in kinds:
         if count := where.sum():
@@ -111,11 +113,12 @@ def cmc(
     """The cumulative match curve, `recall@K` against K, with the options of `retrieval_metrics`."""
     ranks = range(1, options.size("max_rank", max_rank) + 1)
     names = [f"recall@{k}" for k in ranks]
-    recalls = retrieval_metrics(
-        query, query_labels, gallery, gallery_labels, include=names, **metric_options
-    )
+    sides = query, query_labels, gallery, gallery_labels
+    found = retrieval_metrics(*sides, include=[*names, "skipped"], **metric_options)
     ax = one_axes(ax)
-    ax.plot(ranks, list(recalls.values()), marker=".")
-    ax.set(xlabel="rank K", ylabel="queries with a match in the first K")
+    ax.plot(ranks, [found[name] for name in names], marker=".")
+    skipped = f"\n({found['skipped']} of {len(query)} have none, and are skipped)"
+    ylabel = "queries with a match in the first K" + (skipped if found["skipped"] else "")
+    ax.set(xlabel="rank K", ylabel=ylabel)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax

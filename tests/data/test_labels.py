@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import calibrax_fn as cfn
 from calibrax_fn import data
 
 
@@ -32,3 +33,18 @@ def test_bad_input():
         data.encode_labels(["-1", "3"], unknown=-1)
     with pytest.raises(ValueError, match="Label -1 is none of the 2"):
         data.decode_labels(data.encode_labels(["a", "b"])[1], np.array([0, -1]))
+
+
+def test_unknown_marks_strangers_by_default():
+    (train, test), encoding = data.encode_labels(["b", "unknown", "a"], ["Unknown ", "b"])
+    assert (train.tolist(), test.tolist(), encoding.class_names) == ([1, 2, 0], [3, 1], ("a", "b"))
+    assert data.decode_labels(encoding, test).tolist() == ["unknown", "b"]
+
+
+def test_a_decoded_marker_is_still_a_strangers():
+    (codes,), encoding = data.encode_labels(["?", "a", "?"], unknown="?")
+    names = data.decode_labels(encoding, codes)
+    assert data.encode_labels(names)[0][0].tolist() == [1, 0, 2]
+    assert cfn.build_gallery(np.eye(3), names).class_names == ("a", "unknown")
+    with pytest.warns(UserWarning, match="'oos' and 'OOS'"):
+        data.encode_labels(["a", "OOS"], unknown="oos")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from calibrax_fn import data
+from calibrax_fn.evaluation.identities import UnknownLabel
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
@@ -79,3 +80,27 @@ def test_capped_with_groups(key):
 def test_an_impossible_split_says_why(split, message):
     with pytest.raises(ValueError, match=message):
         split(key=KEY)
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        data.split_by_class,
+        data.split_open_set,
+        partial(data.split_capped, per_class=3),
+        lambda labels, key: data.split_by_group(range(len(labels)), key=key, labels=labels),
+    ],
+)
+def test_strangers_go_to_test_and_change_no_count(split, key):
+    labels = np.array([*LABELS, *["unknown", "Unknown", UnknownLabel("?")] * 20], object)
+    (train, test), without = split(labels, key=key), split(LABELS, key=key)
+    assert test[-60:].tolist() == list(range(210, 270))
+    assert sorted([*train, *test]) == list(range(270))
+    assert (len(train), set(labels[train])) == (len(without.train), set(LABELS[without.train]))
+
+
+def test_a_stranger_in_a_training_group_is_on_neither_side(key):
+    labels = np.where(np.arange(210) % 5, LABELS, "unknown")
+    train, test = data.split_by_group(GROUPS, key=key, labels=labels)
+    assert set(labels[train]) == set(labels) - {"unknown"}
+    assert test.tolist() == [row for row in EVERY_ROW if GROUPS[row] not in GROUPS[train]]

@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import equinox as eqx
 import numpy as np
 import pytest
@@ -16,7 +20,7 @@ def test_a_gallery_comes_back_whole(tmp_path, method):
 
 
 @pytest.mark.parametrize(
-    "names", [["", "É 猫 $x$ "], [-(2**63), 2**63 - 1], [1, 2**64 - 1], ["1", "2"]], ids=str
+    "names", [["-", "É 猫 $x$ "], [-(2**63), 2**63 - 1], [1, 2**64 - 1], ["1", "2"]], ids=str
 )
 def test_plain_numpy_reads_it(tmp_path, names):
     cfn.save_gallery(tmp_path / "g.npz", cfn.build_gallery(np.eye(2), names))
@@ -70,3 +74,56 @@ def test_other_files_are_refused(tmp_path, content, message):
     np.savez(tmp_path / "other.npz", **content)
     with pytest.raises(ValueError, match=message):
         cfn.load_gallery(tmp_path / "other.npz")
+
+
+def test_a_save_that_does_not_read_back_keeps_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "g.npz"
+    cfn.save_gallery(path, gallery(threshold=0.5))
+    monkeypatch.setattr("os.fsync", lambda descriptor: os.ftruncate(descriptor, 2000))
+    with pytest.raises(OSError, match="did not read back"):
+        cfn.save_gallery(path, gallery())
+    assert list(tmp_path.iterdir()) == [path]
+    assert cfn.load_gallery(path).threshold == 0.5
+
+
+def test_a_file_system_that_cannot_fsync(tmp_path, monkeypatch):
+    def unsupported(_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", unsupported)
+    cfn.save_gallery(tmp_path / "g.npz", gallery(threshold=0.5))
+    assert cfn.load_gallery(tmp_path / "g.npz").threshold == 0.5
+
+
+def test_only_a_gallery_is_overwritten(tmp_path):
+    np.savez(tmp_path / "features.npz", emb=np.eye(2))
+    (tmp_path / "notes.txt").write_text("Keep me.")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in (*before, tmp_path):
+        with pytest.raises(FileExistsError, match="not a gallery file"):
+            cfn.save_gallery(path, gallery())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_urls_are_refused_and_other_names_are_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for url in ("s3://b/g.npz", Path("gs://b/g.npz"), "simplecache::s3://b/g.npz"):
+        with pytest.raises(ValueError, match="is a URL"):
+            cfn.save_gallery(url, gallery())
+        with pytest.raises(ValueError, match="is a URL"):
+            cfn.load_gallery(url)
+    for name in ("run:1/g.npz", "C:/g.npz", "~/g.npz", "~draft.npz"):
+        cfn.save_gallery(name, gallery(threshold=0.5))
+        assert cfn.load_gallery(name).threshold == 0.5
+    assert {path.name for path in tmp_path.iterdir()} == {"run:1", "C:", "home", "~draft.npz"}
+
+
+def test_enrolment_warns_once_the_gallery_has_doubled_across_saves(tmp_path):
+    known = cfn.enrol(gallery(threshold=0.9), QUERIES[0][:200], QUERIES[1][:200])
+    cfn.save_gallery(tmp_path / "g.npz", known)
+    known, more = cfn.load_gallery(tmp_path / "g.npz"), [x[200:400] for x in QUERIES]
+    with pytest.warns(UserWarning, match=f"more than doubled.* {len(gallery().labels)} items"):
+        cfn.enrol(known, *more)
+    cfn.enrol(cfn.with_threshold(known, 0.95), *more)
+    cfn.enrol(gallery(), *QUERIES)

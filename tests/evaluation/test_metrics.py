@@ -191,3 +191,56 @@ def test_bootstrap_intervals_match_the_normal_approximation():
     assert intervals == cfn.bootstrap_intervals({"m": values}, key=key)
     copies = {"m": np.repeat(values, 9)}
     assert cfn.bootstrap_intervals(copies, key=key, clusters=np.arange(3600) // 9)["m"] == expected
+
+
+@pytest.mark.usefixtures("pieces")
+@pytest.mark.parametrize("alone", [True, False], ids=["self", "gallery"])
+def test_strangers_match_nothing(alone):
+    emb, labels, _ = data(0, 120, False)
+    names = np.where(labels == 1, "unknown", np.where(labels == 2, "Unknown ", labels.astype(str)))
+    query, items = (slice(None),) * 2 if alone else (slice(50), slice(50, None))
+    sides = (emb, names) if alone else (emb[query], names[query], emb[items], names[items])
+    same = (labels[query, None] == labels[items]) & (labels[items] > 2)
+    valid = ~np.eye(*same.shape, dtype=bool) | (not alone)
+    scores = oracles.score_matrix(emb[query], emb[items])
+    scores = (scores + scores.T) / 2 if alone else scores
+    expected = oracles.retrieval(scores, same, valid, 3)
+    assert cfn.retrieval_metrics(*sides, include=list(expected)) == pytest.approx(expected)
+    expected = oracles.global_list(scores, same, valid)
+    assert cfn.global_metrics(*sides, include=list(expected)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_means_over_a_minority_warn_unless_the_rest_are_counted_or_strangers():
+    emb, labels = normal(0, 12, 4), list("aabbcdefghij")
+    with pytest.warns(UserWarning, match="8 of 12 queries have no match"):
+        cfn.retrieval_metrics(emb, labels, include=["map"])
+    assert cfn.retrieval_metrics(emb, labels)["skipped"] == 8
+    cfn.retrieval_metrics(emb, labels[:4] + ["unknown"] * 8, include=["map"])
+
+
+def test_an_operating_point_needs_enough_distinct_pairs():
+    emb, labels = normal(0, 20, 4), np.arange(20) % 2
+    with pytest.raises(ValueError, match=r"199 negative pairs.* are 100"):
+        cfn.global_metrics(emb, labels, include=["tar@far=0.005"])
+    with pytest.raises(ValueError, match=r"99 positive pairs.* are 90"):
+        cfn.global_metrics(emb, labels, include=["recall@precision=0.99"])
+    strict = cfn.global_metrics(emb, labels, include=["tar@far=0", "tar@far=0.01"])
+    assert strict["tar@far=0"] <= strict["tar@far=0.01"]
+
+
+@pytest.mark.parametrize("distance", ["l2", "l2_squared"])
+def test_a_zero_row_ranks_as_under_cosine(distance):
+    emb, labels = normal(0, 60, 16) * (np.arange(60) % 7 > 0)[:, None], np.arange(60) % 7
+    query, items = (emb[:20], labels[:20]), (emb[20:], labels[20:])
+    expected = np.argsort(-oracles.score_matrix(query[0], items[0]), stable=True)
+    np.testing.assert_array_equal(cfn.top_k(query[0], items[0], 40, distance=distance)[1], expected)
+    for function in (cfn.retrieval_metrics, cfn.global_metrics):
+        assert function(emb, labels, distance=distance) == pytest.approx(function(emb, labels))
+    for method in ("nearest", "centroid"):
+        ours, cosine = (
+            cfn.predict(cfn.build_gallery(*items, distance=d, method=method), query[0])
+            for d in (distance, "cosine")
+        )
+        assert ours.best.tolist() == cosine.best.tolist()
+        squared = ours.scores**2 if distance == "l2" else -ours.scores
+        assert squared == pytest.approx(2 - 2 * cosine.scores, abs=1e-6)

@@ -77,3 +77,35 @@ def test_neighbours(examples):
     assert marks == np.where(found == NAMES[rows, None], "✓", "✗").tolist()
     with pytest.raises(ValueError, match="400 panels"):
         plots.neighbours(gallery(), EMB, NAMES, examples, examples[ENROLLED])
+
+
+def test_neighbours_show_the_decision_and_strangers():
+    known = cfn.build_gallery(np.eye(4)[:3], ["cat", "dog", "unknown"], threshold=0.7)
+    query = np.array([[4, 1, 0, 0], [2, 1, 0, 4], [0, 1, 4, 0], [1, 4, 0, 0]])
+    labels = ["cat", "cat", "unknown", "ant"]
+    panels = plots.neighbours(known, query, labels, list("abcd"), list("xyz"), k=2)
+    assert [[ax.get_title() for ax in row] for row in panels] == [
+        ["cat\n✓ accepted at 0.97\n→ cat", "✓ 0.97\ncat", "✗ 0.24\ndog"],
+        ["cat\n✗ rejected at 0.44\n→ unknown", "0.44, same class\ncat", "0.22\ndog"],
+        ["stranger\n✓ rejected at 0.97\n→ unknown", "0.97\nstranger", "0.24\ndog"],
+        ["stranger: ant\n✗ accepted at 0.97\n→ dog", "✗ 0.97\ndog", "✗ 0.24\ncat"],
+    ]
+
+
+def test_neighbours_read_columns_by_position():
+    pd = pytest.importorskip("pandas")
+    texts, items = pd.Series(["a", "b"], index=[1, 0]), pd.Series(["x", "y"], index=[1, 0])
+    known = cfn.build_gallery(np.eye(2), [0, 1])
+    panels = plots.neighbours(known, np.eye(2) + 1, [0, 1], texts, items, k=1)
+    assert [ax.texts[0].get_text() for ax in panels.flat] == list("axby")
+
+
+def test_other_plots_show_strangers_and_skipped_queries():
+    labels = np.where(QUERIES[1] == "nine", "unknown", QUERIES[1])
+    count = (labels == "unknown").sum()
+    assert len(plots.embedding(QUERIES[0], labels).collections[1].get_offsets()) == count
+    assert f"{count} of 600 have none" in plots.cmc(QUERIES[0], labels).get_ylabel()
+    known = cfn.build_gallery(QUERIES[0], labels)
+    count = (cfn.predict(known, EMB[:300]).best == "unknown").sum()
+    ax = plots.score_histograms(known, EMB[:300], NAMES[:300])
+    assert ax.patches[-1].get_label() == f"matches a stranger ({count})"

@@ -1,5 +1,8 @@
+import inspect
+
 import equinox as eqx
 import jax
+import numpy as np
 import optax
 import pytest
 
@@ -40,3 +43,60 @@ def test_mistakes_show_before_any_training():
         cfn.validation_callback(INPUTS, LABELS, include=["accuracy"])
     with pytest.raises(ValueError, match="each of 44 rows"):
         cfn.validation_callback(INPUTS, LABELS[1:])
+
+
+STATE = cfn.init_train_state(eqx.nn.Identity(), None, optax.sgd(1), key=KEY)
+GALLERY = {"gallery_inputs": INPUTS[:32], "gallery_labels": LABELS[:32]}
+
+
+def loaded(rows):
+    return cfn.stream(range(len(rows)), transform=lambda i: np.asarray(rows)[i])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"distnace": "l2"}, "distnace"),
+        ({"distance": "cosin"}, "`distance` must be one of"),
+        ({"include": ()}, "`include` is empty"),
+        ({"include": ["tar@far=1e-6"]}, "negative pairs"),
+        ({"query_groups": [1, 2]}, "each of 44 rows"),
+        ({"labels": range(44)}, "No query has a match"),
+        ({"gallery_inputs": INPUTS}, "`gallery_inputs` and `gallery_labels`"),
+        (GALLERY | {"gallery_labels": LABELS}, "each of 32 rows"),
+        (GALLERY, "overlap"),
+        (GALLERY | {"inputs": {"x": INPUTS}, "gallery_inputs": {"x": INPUTS[:32]}}, "overlap"),
+        ({"gallery_inputs": INPUTS + 0, "gallery_labels": LABELS}, "overlap"),
+        ({"gallery_inputs": loaded(INPUTS), "gallery_labels": LABELS}, "overlap"),
+    ],
+)
+def test_what_the_metrics_would_refuse_is_refused_at_once(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        cfn.validation_callback(**{"inputs": INPUTS, "labels": LABELS} | change)
+
+
+def test_streams_overlap_by_their_paths_or_else_by_their_embeddings():
+    def read(path):
+        return np.asarray(INPUTS)[int(path)]
+
+    paths = [str(row) for row in range(44)]
+    query, items = cfn.stream(paths, transform=read), cfn.stream(paths[:32], transform=read)
+    with pytest.raises(ValueError, match="overlap"):
+        cfn.validation_callback(query, LABELS, items, LABELS[:32])
+    callback = cfn.validation_callback(query, LABELS, loaded(INPUTS[:32]), LABELS[:32])
+    with pytest.raises(ValueError, match="overlap"):
+        callback(STATE, {})
+    apart = cfn.validation_callback(
+        loaded(INPUTS[:22]), LABELS[:22], loaded(INPUTS[22:]), LABELS[22:]
+    )
+    expected = cfn.retrieval_metrics(INPUTS[:22], LABELS[:22], INPUTS[22:], LABELS[22:])
+    assert apart(STATE, {})["val/map@r"] == expected["map@r"]
+
+
+def test_skipped_queries_are_reported_and_the_names_are_known_beforehand():
+    with pytest.warns(UserWarning, match="40 of 44 queries have no match"):
+        callback = cfn.validation_callback(INPUTS, [0, 0, 1, 1, *range(2, 42)])
+    assert callback(STATE, {})["val/skipped"] == 40
+    callback = cfn.validation_callback(INPUTS, [*"aabb", *["unknown"] * 40], include=["eer", "map"])
+    names = inspect.signature(callback).parameters["names"].default
+    assert names == tuple(callback(STATE, {})) == ("val/eer", "val/map", "val/skipped")
