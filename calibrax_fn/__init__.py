@@ -1,5 +1,6 @@
 """Deep metric learning for JAX, as pure functions over pytrees."""
 
+from calibrax_fn._version import __version__ as __version__
 from calibrax_fn.decisions.gallery import Calibration, Gallery, build_gallery, enrol, with_threshold
 from calibrax_fn.decisions.gallery_file import load_gallery, save_gallery
 from calibrax_fn.decisions.open_set import calibrate, choose_threshold, open_set_metrics
@@ -43,7 +44,14 @@ from calibrax_fn.losses.contrastive import (
     threshold_consistent_margin_from_similarity,
     threshold_consistent_margin_loss,
 )
-from calibrax_fn.losses.freezing import Frozen, freeze, trainable_mask, unfreeze
+from calibrax_fn.losses.freezing import (
+    Frozen,
+    LossState,
+    as_state,
+    freeze,
+    trainable_mask,
+    unfreeze,
+)
 from calibrax_fn.losses.lifted import (
     generalized_lifted_structure_from_similarity,
     generalized_lifted_structure_loss,
@@ -119,10 +127,16 @@ from calibrax_fn.training.checkpoints import load_checkpoint, load_model, save_c
 from calibrax_fn.training.embedding import embed
 from calibrax_fn.training.epoch import make_train_epoch
 from calibrax_fn.training.fit import fit
+from calibrax_fn.training.folders import CheckpointError
 from calibrax_fn.training.run_folder import best_checkpoint, latest_checkpoint
-from calibrax_fn.training.state import TrainState, get_model, get_model_state, init_train_state
+from calibrax_fn.training.state import (
+    TrainState,
+    get_model,
+    get_model_state,
+    init_train_state,
+    restart,
+)
 from calibrax_fn.training.step import make_train_step
-from calibrax_fn.training.storage import CheckpointError
 from calibrax_fn.training.streams import Stream, stream
 from calibrax_fn.training.validation import validation_callback
 
@@ -136,6 +150,7 @@ __all__ = [
     "Gallery",
     "LinearHead",
     "LogitScale",
+    "LossState",
     "MemoryBank",
     "MinedIndices",
     "MinedPairs",
@@ -146,6 +161,7 @@ __all__ = [
     "TrainState",
     "angular_loss",
     "arcface_loss",
+    "as_state",
     "best_checkpoint",
     "bootstrap_intervals",
     "build_gallery",
@@ -234,6 +250,7 @@ __all__ = [
     "ranked_list_from_similarity",
     "ranked_list_loss",
     "reduce_terms",
+    "restart",
     "retrieval_metrics",
     "save_checkpoint",
     "save_gallery",

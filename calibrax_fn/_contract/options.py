@@ -20,6 +20,12 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def nan_unless(good: Any, dtype: Any = float) -> jax.Array:
+    """1 where `good`, else NaN. It is `0 / 0`, since `jax_debug_nans` flags even an unused NaN."""
+    factor = jnp.asarray(good).astype(dtype)
+    return factor / factor
+
+
 def refuse_traced(name: str, value: Any) -> None:
     """Raise for a traced value of an option that fixes a shape."""
     if is_traced(value):
@@ -32,7 +38,7 @@ def number(wanted: str, holds: Callable[[Any], Any]) -> Check:
     def check(name: str, value: Any) -> Any:
         if is_traced(value):
             value = value.astype(float) if jnp.issubdtype(value.dtype, jnp.integer) else value
-            return value * jnp.where(holds(value), 1.0, jnp.nan).astype(value.dtype)
+            return value * nan_unless(holds(value), value.dtype)
         concrete = np.asarray(value, np.float64)
         wrong = concrete[~holds(concrete)]
         if wrong.size:

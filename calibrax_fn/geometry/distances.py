@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Real
 
 from calibrax_fn._contract.entry import compiled_entry
+from calibrax_fn._contract.options import nan_unless
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn._contract.types import AnyArray, Function, Precision
 from calibrax_fn.geometry.fused import with_slope_of
 from calibrax_fn.geometry.products import gram, inner_products
-from calibrax_fn.geometry.vectors import normalize, rough_centre, working_dtype
+from calibrax_fn.geometry.vectors import kept_rows, normalize, rough_centre, working_dtype
 
 # Beside the distances, a measure may be the cosine similarity, or the raw inner product.
 SIMILARITY, PRODUCT = "similarity", "product"
@@ -111,6 +112,15 @@ def cos_of_sum(cos: Float[Array, "*shape"], angle: Any) -> Float[Array, "*shape"
 
 
 def _matrix(measure: str, a: Array, b: Array | None, precision: Precision) -> Array:
+    """NaN in the pairs of a row that is not finite. Masking those out masks its gradient too."""
+    sets = [a] if b is None else [a, b]
+    finite = [jnp.isfinite(x).all(1) for x in sets]
+    matrix = _finite_matrix(measure, precision, *map(kept_rows, sets, finite))
+    good = finite[0][:, None] & finite[-1][None, :]
+    return jnp.where(good, matrix, nan_unless(good, matrix.dtype))
+
+
+def _finite_matrix(measure: str, precision: Precision, a: Array, b: Array | None = None) -> Array:
     if b is None:
         (a,) = to_points(measure, a)
         apart = ~jnp.eye(len(a), dtype=bool)

@@ -1,7 +1,7 @@
 """A weighted sum of losses."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import equinox as eqx
 import jax
@@ -12,8 +12,8 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Key, Scalar, Where, typechecked
 from calibrax_fn.geometry.vectors import working_dtype
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, split_key
-from calibrax_fn.losses.freezing import Frozen, trained_if, without_marks
-from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of, with_traits
+from calibrax_fn.losses.freezing import Frozen, renewed, trained_if, without_marks
+from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of
 
 
 class Combined(eqx.Module):
@@ -60,6 +60,7 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
     """
     _check_names(losses)
     losses = dict(sorted(losses.items()))
+    traits = Traits(*map(all, zip(*map(traits_of, losses.values()), strict=True)))
 
     @typechecked
     def combined(
@@ -72,38 +73,28 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
         reduction: str = "mean",
         has_aux: bool = False,
         **shared: Any,
-    ) -> Any:
+    ) -> Annotated[Any, traits]:
         plain = without_marks(params)
         _check_same_names("`params`", plain.parts, losses)
         given = {} if reduction == "mean" else {"reduction": reduction}
         weights = jax.lax.stop_gradient(plain.weights)
-        values, aux, renewed = {}, {}, {}
+        values, aux, new_parts = {}, {}, {}
         for (name, loss), part_key in zip(losses.items(), split_key(key, len(losses)), strict=True):
             if given and not (declares(loss, "reduction") or passes_options_on(loss)):
                 raise ValueError(f"The loss {name!r} does not take `reduction`.")
             values[name], said = call_loss(
                 loss, plain.parts[name], emb, labels, part_key, where, **given, **shared
             )
-            renewed |= {name: said.pop(NEW_PARAMS)} if NEW_PARAMS in said else {}
+            new_parts |= {name: said.pop(NEW_PARAMS)} if NEW_PARAMS in said else {}
             aux |= {name: values[name].sum()} | {f"{name}/{k}": v for k, v in said.items()}
         dtype = working_dtype(*values.values())
         total = sum(weights[name].astype(dtype) * v.astype(dtype) for name, v in values.items())
-        total *= jnp.where(sum(weights.values()) > 0, 1, jnp.nan).astype(dtype)
-        if renewed:
-            aux[NEW_PARAMS] = Combined(plain.parts | renewed, plain.weights)
+        total *= options.nan_unless(sum(weights.values()) > 0, dtype)
+        if new_parts:
+            aux[NEW_PARAMS] = renewed(params, Combined(plain.parts | new_parts, plain.weights))
         return (total, aux) if has_aux else total
 
-    parts = [traits_of(loss) for loss in losses.values()]
-    limits = [part.max_positives for part in parts if part.max_positives is not None]
-    traits = Traits(
-        masks=all(part.masks for part in parts),
-        minable=all(part.minable for part in parts),
-        references=all(part.references for part in parts),
-        distances=frozenset().union(*(part.distances for part in parts)),
-        pairwise=any(part.pairwise for part in parts),
-        max_positives=min(limits, default=None),
-    )
-    return with_traits(combined, traits)
+    return combined
 
 
 def _check_names(parts: Mapping[str, Any]) -> None:

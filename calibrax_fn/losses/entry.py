@@ -11,16 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract.entry import Arguments, compiled_entry, spelled_out
+from calibrax_fn._contract.facts import with_facts
 from calibrax_fn._contract.labels import class_indices, comparable_labels
-from calibrax_fn._contract.options import Check, is_traced
+from calibrax_fn._contract.options import Check, is_traced, nan_unless
 from calibrax_fn._contract.types import Function, LossValue
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks, sum_blocks
 from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.geometry.vectors import kept_rows, kept_sets, working_dtype
+from calibrax_fn.losses.calling import NEW_PARAMS
 from calibrax_fn.losses.class_sampling import per_class_options, sample_rate, with_sampled_classes
-from calibrax_fn.losses.freezing import unfreeze, without_marks
+from calibrax_fn.losses.freezing import renewed, unfreeze, without_marks
 from calibrax_fn.losses.params import LinearHead, Proxies, is_table, table_sizes
-from calibrax_fn.losses.traits import traits_of, with_traits
 from calibrax_fn.miners.mined import MinedIndices, named_rows
 
 # For each row of a block: the sum of its terms, and how many they are.
@@ -43,14 +44,8 @@ def loss_function(
         **checks: Checks of options, beside or in place of the usual ones.
     """
 
-    def decorate(function: Function) -> Function:
-        public = compiled_entry(
-            function, prepare=_prepare, run=_run, checks={"sample_rate": sample_rate} | checks
-        )
-        traits = traits_of(functools.partial(public, distance=distance))
-        return with_traits(public, traits._replace(pairwise=pairwise))
-
-    return decorate
+    run, checks = functools.partial(_run, distance, pairwise), {"sample_rate": sample_rate} | checks
+    return functools.partial(compiled_entry, prepare=_prepare, run=run, checks=checks)
 
 
 def joined(
@@ -145,13 +140,15 @@ def _prepare(arguments: Arguments) -> Arguments:
     return {k: class_indices(arguments[k], sizes[0], arguments[masks[k]]) for k in comparable}
 
 
-def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
-    data = "emb" if "emb" in arguments else "similarity"
+def _run(
+    distance: str | None, pairwise: bool, function: Callable[..., Any], arguments: Arguments
+) -> Any:
+    data, marked = "emb" if "emb" in arguments else "similarity", arguments["params"]
     where, mined = arguments.get("where"), arguments.get("mined")
     sets = kept_sets(arguments) or {data: kept_rows(arguments[data], None)}
     if arguments.get("valid_mask") is not None:
         sets[data] = jnp.where(arguments["valid_mask"], sets[data], 0)
-    params = without_marks(arguments["params"])
+    params = without_marks(marked)
     params = params if getattr(params, "learnable", True) else jax.lax.stop_gradient(params)
     dtype = _dtype_of((sets, params))
     floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | sets
@@ -171,10 +168,19 @@ def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
 
     # A factor reaches the gradient too, which a `where` on the result would not. The one on the
     # data covers rows that the formula's own selects cut off.
-    factor = jnp.where(functools.reduce(jnp.logical_and, good), 1, jnp.nan).astype(dtype)
+    factor = nan_unless(functools.reduce(jnp.logical_and, good), dtype)
     result = function(**arguments | {data: jax.tree.map(lambda x: x * factor, arguments[data])})
     value, *aux = result if arguments.get("has_aux") else [result]
     value = (
         jnp.where(where, value * factor, 0) if value.ndim and where is not None else value * factor
     )
+    paired = pairwise and data == "emb"
+    value = with_facts(
+        value,
+        distance=arguments.get("distance", distance),
+        mined=mined is not None,
+        sides=[len(sets[name]) for name in ("emb", "ref_emb") if paired and name in sets],
+    )
+    if aux and NEW_PARAMS in aux[0]:
+        aux[0][NEW_PARAMS] = renewed(marked, aux[0][NEW_PARAMS])
     return (value, *aux) if aux else value

@@ -1,11 +1,12 @@
-"""Marking the parts of a pytree that are not trained."""
+"""Marking the parts of a pytree that are not trained: frozen, or carried by a loss as state."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from calibrax_fn._contract.types import typechecked
@@ -17,6 +18,24 @@ class Frozen(eqx.Module):
     value: Any
 
 
+class LossState(eqx.Module):
+    """A subtree that a loss updates itself, and the optimiser does not. Made by `as_state`."""
+
+    value: Any
+
+
+class Role(NamedTuple):
+    """What the marks around a leaf say. A leaf that is both is state that stays as it is."""
+
+    frozen: bool = False
+    state: bool = False
+
+
+def state_field() -> Any:
+    """A field that reads as a plain array, and counts as marked by `as_state`."""
+    return eqx.field(metadata={"state": True})
+
+
 def trained_if(condition: Callable[[Any], bool]) -> Any:
     """A field that reads as a plain array, but is trained only if `condition(its owner)`."""
     return eqx.field(metadata={"trained_if": condition})
@@ -24,6 +43,10 @@ def trained_if(condition: Callable[[Any], bool]) -> Any:
 
 def _is_frozen(node: Any) -> bool:
     return isinstance(node, Frozen)
+
+
+def _is_mark(node: Any) -> bool:
+    return isinstance(node, Frozen | LossState)
 
 
 @typechecked
@@ -38,6 +61,21 @@ def freeze(pytree: Any) -> Frozen:
     [False, True]
     """
     return Frozen(unfreeze(pytree))
+
+
+@typechecked
+def as_state(pytree: Any) -> LossState:
+    """Mark part of a loss's parameters as state, such as a counter or a running mean.
+
+    It gets no gradient. The loss sees it without the mark, and returns its new value in
+    `aux["params"]`. The trainer carries that on, unless `freeze` is around it. Python numbers
+    become arrays. Read it back as `.value`.
+
+    >>> params = {"weight": jnp.ones(2), "batches": cfn.as_state(0)}
+    >>> jax.tree.leaves(cfn.trainable_mask(params))
+    [False, True]
+    """
+    return LossState(jax.tree.map(jnp.asarray, pytree))
 
 
 @typechecked
@@ -64,34 +102,58 @@ def frozen_parts(pytree: PyTree) -> list[Any]:
     return [node.value for node in jax.tree.leaves(pytree, is_leaf=_is_frozen) if _is_frozen(node)]
 
 
+def unmarked(pytree: PyTree, held: Callable[[Any], Any] = lambda leaf: leaf) -> PyTree:
+    """`pytree` with no marks of either kind, and `held` applied to each leaf that had one."""
+
+    def strip(node: Any) -> Any:
+        return jax.tree.map(held, unmarked(node.value)) if _is_mark(node) else node
+
+    return jax.tree.map(strip, pytree, is_leaf=_is_mark)
+
+
 def without_marks(params: PyTree) -> PyTree:
-    """What a loss should see: the plain values, with no gradient into the frozen ones."""
-
-    def stop(leaf: Any) -> Any:
-        return jax.lax.stop_gradient(leaf) if eqx.is_inexact_array(leaf) else leaf
-
-    return map_frozen(lambda value: jax.tree.map(stop, value), params)
+    """What a loss should see: the plain values, with no gradient into the marked ones."""
+    return unmarked(params, lambda x: jax.lax.stop_gradient(x) if eqx.is_inexact_array(x) else x)
 
 
-def frozen_leaves(pytree: PyTree) -> list[bool]:
-    """For each leaf, whether it lies under `freeze` or in a field that is not trained."""
-    if _is_frozen(pytree):
-        return [True] * len(jax.tree.leaves(pytree))
+def roles(pytree: PyTree, outer: Role = Role()) -> list[Role]:  # noqa: B008
+    """For each leaf, what the marks and the fields around it say."""
+    if _is_mark(pytree):
+        frozen = _is_frozen(pytree)
+        return roles(pytree.value, Role(outer.frozen or frozen, outer.state or not frozen))
     children, structure = jax.tree.flatten_with_path(pytree, is_leaf=lambda n: n is not pytree)
     if structure.num_nodes == structure.num_leaves == 1:
-        return [False]
+        return [outer]
     fields = dataclasses.fields(pytree) if isinstance(pytree, eqx.Module) else ()
-    held = {f.name for f in fields if not f.metadata.get("trained_if", lambda _: True)(pytree)}
+    notes = {field.name: field.metadata for field in fields}
+
+    def role_of(name: str | None) -> Role:
+        note = notes.get(name or "", {})
+        trained = note.get("trained_if", lambda _: True)(pytree)
+        return Role(outer.frozen or not trained, outer.state or "state" in note)
+
     return [
-        flag or getattr(path[0], "name", None) in held
-        for path, child in children
-        for flag in frozen_leaves(child)
+        role
+        for (step,), child in children
+        for role in roles(child, role_of(getattr(step, "name", None)))
     ]
+
+
+def renewed(params: PyTree, new: PyTree) -> PyTree:
+    """A loss's `new` parameters with the marks of `params`, whose frozen state stays as it was."""
+    (old, structure), fresh = jax.tree.flatten(params), jax.tree.leaves(new)
+    if len(fresh) != len(old):
+        raise ValueError(
+            f'`aux["params"]` must be all of `params`, with its {len(old)} leaves, but has '
+            f"{len(fresh)}."
+        )
+    leaves = zip(old, fresh, roles(params), strict=True)
+    return structure.unflatten([a if role.frozen and role.state else b for a, b, role in leaves])
 
 
 @typechecked
 def trainable_mask(pytree: Any) -> Any:
-    """`True` for each leaf that is trained: a floating-point array that is not frozen.
+    """`True` for each leaf that is trained: a floating-point array that is neither frozen nor state.
 
     In your own loop, pass it to `eqx.partition`, so that weight decay cannot reach the rest.
 
@@ -99,5 +161,5 @@ def trainable_mask(pytree: Any) -> Any:
     [False, False]
     """
     leaves, structure = jax.tree.flatten(pytree)
-    flags = zip(leaves, frozen_leaves(pytree), strict=True)
-    return structure.unflatten([eqx.is_inexact_array(leaf) and not held for leaf, held in flags])
+    marked = zip(leaves, roles(pytree), strict=True)
+    return structure.unflatten([eqx.is_inexact_array(x) and not any(role) for x, role in marked])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 from jaxtyping import PyTree
@@ -11,7 +11,7 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Key, Scalar, Size, Where, typechecked
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, split_key
 from calibrax_fn.losses.params import is_table
-from calibrax_fn.losses.traits import traits_of, with_traits
+from calibrax_fn.losses.traits import traits_of
 
 
 @typechecked
@@ -45,7 +45,7 @@ def matryoshka_loss(
         where: Where = None,
         has_aux: bool = False,
         **hyperparameters: Any,
-    ) -> Any:
+    ) -> Annotated[Any, traits_of(loss)]:
         width = min(x.shape[-1] for x in jax.tree.leaves(emb))
         if max(sizes) > width:
             raise ValueError(f"`dims` goes up to {max(sizes)}, but `emb` has {width} dimensions.")
@@ -62,7 +62,7 @@ def matryoshka_loss(
             aux |= {f"dim={dim}": value.sum()} | {f"dim={dim}/{k}": v for k, v in said.items()}
         return (total, aux) if has_aux else total
 
-    return with_traits(nested, traits_of(loss))
+    return nested
 
 
 def _leading(tree: PyTree, dim: int) -> PyTree:

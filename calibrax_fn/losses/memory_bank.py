@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import equinox as eqx
 import jax
@@ -14,8 +14,8 @@ from calibrax_fn._contract.labels import fits_jax
 from calibrax_fn._contract.types import Embeddings, Key, Labels, Size, Where, typechecked
 from calibrax_fn.geometry.vectors import kept_rows
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, needs_references
-from calibrax_fn.losses.freezing import Frozen, trained_if, without_marks
-from calibrax_fn.losses.traits import Traits, traits_of, with_traits
+from calibrax_fn.losses.freezing import Frozen, renewed, state_field, without_marks
+from calibrax_fn.losses.traits import Traits
 
 
 class MemoryBank(eqx.Module):
@@ -29,11 +29,11 @@ class MemoryBank(eqx.Module):
     """
 
     params: Any
-    labels: Integer[Array, "slots"]
-    filled: Bool[Array, "slots"]
-    next_slot: Integer[Array, ""]
-    batches: Integer[Array, ""]
-    embeddings: Float[Array, "slots dim"] = trained_if(lambda _: False)
+    labels: Integer[Array, "slots"] = state_field()
+    filled: Bool[Array, "slots"] = state_field()
+    next_slot: Integer[Array, ""] = state_field()
+    batches: Integer[Array, ""] = state_field()
+    embeddings: Float[Array, "slots dim"] = state_field()
 
 
 @typechecked
@@ -81,7 +81,7 @@ def memory_bank_loss(loss: Callable[..., Any], *, warmup: Size = 0) -> Callable[
         where: Where = None,
         has_aux: bool = False,
         **hyperparameters: Any,
-    ) -> Any:
+    ) -> Annotated[Any, Traits(masks=True, minable=False, references=False)]:
         bank = without_marks(params)
         if emb.shape[1] != bank.embeddings.shape[1]:
             width = bank.embeddings.shape[1]
@@ -106,9 +106,9 @@ def memory_bank_loss(loss: Callable[..., Any], *, warmup: Size = 0) -> Callable[
         new = _remember(
             bank, jax.lax.stop_gradient(points), classes, kept & (bank.batches >= waiting)
         )
-        return value, aux | {NEW_PARAMS: new}
+        return value, aux | {NEW_PARAMS: renewed(params, new)}
 
-    return with_traits(banked, Traits(True, False, False, traits_of(loss).distances))
+    return banked
 
 
 def _remember(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Key, Scalar, Size, typechecked
-from calibrax_fn.losses.freezing import trained_if
+from calibrax_fn.losses.freezing import state_field, trained_if
 
 
 class Proxies(eqx.Module):
@@ -44,7 +44,7 @@ class Boundary(eqx.Module):
 class RunningHistogram(eqx.Module):
     """The share of recent triplets at each value of `d_ap − d_an`. It is state, and not trained."""
 
-    mass: Float[Array, "bins"] = trained_if(lambda _: False)
+    mass: Float[Array, "bins"] = state_field()
 
 
 def is_table(node: Any) -> bool:

@@ -1,30 +1,35 @@
-"""What transforms and the trainer need to know about a loss, built in or the user's own."""
+"""Which keywords a loss takes, read from its signature, which wrappers keep."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
+import equinox as eqx
 
-from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Function
+from calibrax_fn._contract.types import REFERENCE_KEYWORDS
 
 
 class Traits(NamedTuple):
-    """Facts about a loss that its signature does not always show."""
+    """What a loss can be passed.
 
-    masks: bool  # It takes a traced `where`.
-    minable: bool  # It takes `mined`.
-    references: bool  # It takes a reference set.
-    distances: frozenset[str] = frozenset()  # What it, or each of its parts, measures with.
-    pairwise: bool = False  # It needs two rows of one class in a batch to learn.
-    max_positives: int | None = None  # How many positives of an anchor its miner has room for.
+    A transform passes keywords on, so its own do not tell. Its result is `Annotated` with this.
+    """
+
+    masks: bool  # A traced `where`.
+    minable: bool  # `mined`.
+    references: bool  # A reference set.
 
 
 def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function inside `jax.jit`, which would trace the flags and names that it is passed."""
-    jitted = isinstance(function, jax.stages.Wrapped)
-    return unjitted(function.__wrapped__) if jitted else function  # pyright: ignore[reportAttributeAccessIssue]
+    """The function without `jax.jit` or `eqx.filter_jit`, which change no result.
+
+    `jax.jit` would trace the flags and names that it is passed.
+    """
+    if isinstance(function, functools.partial | eqx.Partial):
+        return functools.partial(unjitted(function.func), *function.args, **function.keywords)
+    inner = getattr(function, "__wrapped__", None)
+    return unjitted(inner) if inner and hasattr(type(function), "lower") else function
 
 
 def declares(function: Callable[..., Any], keyword: str) -> bool:
@@ -39,33 +44,21 @@ def passes_options_on(function: Callable[..., Any]) -> bool:
 
 def takes_references(function: Callable[..., Any]) -> bool:
     """Whether a loss or a miner names all the keywords of a reference set."""
-    return all(declares(function, keyword) for keyword in REFERENCE_KEYWORDS)
+    return set(REFERENCE_KEYWORDS) <= set(inspect.signature(function).parameters)
 
 
 def bound_keywords(function: Callable[..., Any]) -> dict[str, Any]:
-    """The options that `functools.partial` has given to `function`."""
+    """The options that `functools.partial` has given to `function`, under any wrapper."""
+    function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return bound_keywords(function.func) | function.keywords
     return {}
 
 
-def with_traits(function: Function, traits: Traits) -> Function:
-    """Record `traits` on a loss that has just been defined."""
-    vars(function)["traits"] = traits
-    return function
-
-
 def traits_of(loss: Callable[..., Any]) -> Traits:
-    """The recorded traits of a loss or, for the user's own, what its signature shows."""
+    """What the signature of a loss says that it can be passed."""
     loss = unjitted(loss)
-    if isinstance(loss, functools.partial):
-        traits, distance = traits_of(loss.func), loss.keywords.get("distance")
-        return traits._replace(distances=frozenset([distance])) if distance else traits
-    recorded = getattr(loss, "traits", None)
-    if isinstance(recorded, Traits):
-        return recorded
-    distance = getattr(inspect.signature(loss).parameters.get("distance"), "default", None)
-    distances = frozenset([distance] if isinstance(distance, str) else [])
-    return Traits(
-        declares(loss, "where"), declares(loss, "mined"), takes_references(loss), distances
-    )
+    for note in getattr(inspect.signature(loss).return_annotation, "__metadata__", ()):
+        if isinstance(note, Traits):
+            return note
+    return Traits(declares(loss, "where"), declares(loss, "mined"), takes_references(loss))

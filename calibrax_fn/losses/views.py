@@ -1,7 +1,7 @@
 """Learning from pairs of embeddings that belong together, with no labels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from calibrax_fn.losses.calling import call_loss, needs_references, split_key
 from calibrax_fn.losses.freezing import Frozen, without_marks
 from calibrax_fn.losses.memory_bank import banks_in
 from calibrax_fn.losses.params import LogitScale, table_sizes
-from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of, with_traits
+from calibrax_fn.losses.traits import Traits, declares, passes_options_on, traits_of
 
 
 @typechecked
@@ -61,9 +61,14 @@ def two_tower_loss(loss: Callable[..., Any]) -> Callable[..., Any]:
             call_loss(loss, params, a, labels, part_key, where, ref_emb=b, **given)
             for (a, b), part_key in zip((views, views[::-1]), split_key(key, 2), strict=True)
         )
-        return jax.tree.map(lambda x, y: (x + y) / 2, there, back)
+        return jax.tree.map(_mean_of_directions, there, back)
 
     return _on_two(across, traits_of(loss))
+
+
+def _mean_of_directions(there: Any, back: Any) -> Any:
+    # A parameter that the loss only hands back must stay the very same, to count as unchanged.
+    return there if there is back else (there + back) / 2
 
 
 def _on_two(compute: Callable[..., Any], inner: Traits) -> Callable[..., Any]:
@@ -77,7 +82,7 @@ def _on_two(compute: Callable[..., Any], inner: Traits) -> Callable[..., Any]:
         where: Where = None,
         has_aux: bool = False,
         **hyperparameters: Any,
-    ) -> Any:
+    ) -> Annotated[Any, Traits(inner.masks, minable=False, references=False)]:
         if len(emb) != 2 or emb[0].shape != emb[1].shape:
             raise ValueError(
                 f"`emb` must be two arrays of one shape, but is {[x.shape for x in emb]}."
@@ -92,7 +97,7 @@ def _on_two(compute: Callable[..., Any], inner: Traits) -> Callable[..., Any]:
         result = compute(params, tuple(emb), labels, key, where, **hyperparameters)
         return result if has_aux else result[0]
 
-    return with_traits(on_two, Traits(inner.masks, False, False, inner.distances))
+    return on_two
 
 
 @typechecked
@@ -121,11 +126,11 @@ def learned_temperature(
         where: Where = None,
         has_aux: bool = False,
         **hyperparameters: Any,
-    ) -> Any:
+    ) -> Annotated[Any, traits_of(loss)]:
         scale = without_marks(params)
         log_scale = scale.log_scale if scale.learnable else jax.lax.stop_gradient(scale.log_scale)
         chosen = {"temperature": 1 / jnp.minimum(jnp.exp(log_scale), ceiling)}
         value, aux = call_loss(loss, None, emb, labels, key, where, **chosen, **hyperparameters)
         return (value, aux | chosen) if has_aux else value
 
-    return with_traits(tempered, traits_of(loss))
+    return tempered

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
+from calibrax_fn._contract.facts import with_facts
 from calibrax_fn._contract.types import Reference, Size
 from calibrax_fn.geometry.blocks import Block, ScoreMatrix, map_blocks
 from calibrax_fn.geometry.positives import Positive, fold_positives
@@ -68,7 +69,8 @@ def per_pair(
     *slots, overflow = map_blocks(mine, matrix, options)
     positives, negatives, mask = (x.T.ravel() for x in slots)
     anchors = jnp.tile(jnp.arange(batch, dtype=jnp.int32), room)
-    return MinedIndices(anchors, positives, negatives, mask, overflow.any())
+    overflow = with_facts(overflow.any(), max_positives=room if room < most else None)
+    return MinedIndices(anchors, positives, negatives, mask, overflow)
 
 
 def masks_of(

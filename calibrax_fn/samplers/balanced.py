@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Integer, PyTree
 
 from calibrax_fn._contract import options
+from calibrax_fn._contract.keys import mappable
 from calibrax_fn._contract.labels import distinct_labels
 from calibrax_fn._contract.placement import varying_like
 from calibrax_fn._contract.types import Key, Labels, Size, typechecked
@@ -24,8 +25,9 @@ from calibrax_fn.samplers.batches import Batches, Sampler
 def class_balanced(per_class: Size = 4, *, distractors: Size = 0) -> Sampler:
     """A sampler whose batches hold exactly `batch_size / per_class` distinct classes.
 
-    Every example is about equally likely to be drawn, except that a class is in a batch at most
-    once. A class with fewer than `per_class` examples is masked, not repeated.
+    Classes are drawn in proportion to their size, but each is in a batch at most once. So a class
+    with more than `per_class / batch_size` of the examples shows only part of them in an epoch,
+    and the others are repeated. A class with fewer than `per_class` examples is masked.
 
     With `distractors`, that many rows of each batch are examples whose class has no other, and the
     rest are shared out among the larger classes. They are negatives for every row, which teaches a
@@ -73,7 +75,7 @@ def _balanced(
 ) -> Batches:
     size = len(labels)
     batches = -(-size // (seats * per_class + distractors))
-    order_key, class_key, quota_key, deal_key = jax.random.split(key, 4)
+    order_key, class_key, quota_key, deal_key = jax.random.split(mappable(key), 4)
 
     # One sort, for they are slow: it shuffles the classes, and the examples within each.
     class_keys = jax.vmap(jax.random.fold_in, (None, 0))(class_key, labels.astype(jnp.uint32))

@@ -14,13 +14,15 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
+from calibrax_fn._contract.paths import local_path
+from calibrax_fn._contract.settings import settings_of
 from calibrax_fn._contract.types import is_typed_key, typechecked
-from calibrax_fn.losses.freezing import unfreeze
+from calibrax_fn.losses.freezing import unmarked
 from calibrax_fn.training import hosts, storage
 from calibrax_fn.training.environment import environment
+from calibrax_fn.training.folders import CheckpointError
 from calibrax_fn.training.history import History
-from calibrax_fn.training.state import TrainState, init_train_state
-from calibrax_fn.training.storage import CheckpointError
+from calibrax_fn.training.state import TrainState, get_model, init_train_state
 
 
 class Progress(NamedTuple):
@@ -28,6 +30,7 @@ class Progress(NamedTuple):
 
     history: History
     log: dict[str, list[Any]]
+    run: dict[str, Any] | None = None  # What the run is. Releases 0.1 and 0.2 did not record it.
 
 
 @typechecked
@@ -38,15 +41,15 @@ def save_checkpoint(path: str | os.PathLike, state: TrainState) -> None:
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
     >>> cfn.save_checkpoint("saved", state)
     """
-    write_state(Path(path), state, Progress([], {}))
+    write_state(local_path(path), state, Progress([], {}))
 
 
 @typechecked
 def load_checkpoint(path: str | os.PathLike, like: TrainState) -> TrainState:
     """The saved state, with the structure, static parts and device placement of `like`.
 
-    Raises `CheckpointError` if the files are damaged, or a leaf differs from `like` in shape or
-    dtype. Warns if the machine differs in a way that can change the bits of further training.
+    Raises `CheckpointError` if the files are damaged, or `like` differs in a leaf's shape or dtype,
+    or in a setting such as a backbone's `image_size`. Warns if the machine differs in a way that can change the bits of further training.
 
     >>> key = jax.random.key(0)
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)
@@ -54,7 +57,7 @@ def load_checkpoint(path: str | os.PathLike, like: TrainState) -> TrainState:
     >>> bool(eqx.tree_equal(cfn.load_checkpoint("saved", like=state), state))
     True
     """
-    return read_state(Path(path), like)[0]
+    return read_state(local_path(path), like)[0]
 
 
 @typechecked
@@ -84,7 +87,7 @@ def load_model(
         like, None, optax.identity(), key=jax.random.key(0), model_state=model_state, apply=apply
     )
     fields = "model", "model_state", "epoch", "step"
-    return _read_fields(Path(path), storage.verify(Path(path)), blank, fields)
+    return _read_fields(local_path(path), storage.verify(local_path(path)), blank, fields)
 
 
 def write_state(path: Path, state: TrainState, progress: Progress) -> None:
@@ -95,8 +98,8 @@ def write_state(path: Path, state: TrainState, progress: Progress) -> None:
     ]
     # Orbax takes neither typed keys nor empty arrays.
     arrays = {str(index): _storable(leaf) for index, (_, leaf) in enumerate(leaves) if leaf.size}
-    record = {"leaves": described, "environment": environment(), **progress._asdict()}
-    storage.write(path.resolve(), arrays, record)
+    facts = {"settings": settings_of(get_model(state)), "environment": environment()}
+    storage.write(path.resolve(), arrays, {"leaves": described, **facts, **progress._asdict()})
 
 
 def read_state(path: Path, like: TrainState) -> tuple[TrainState, Progress]:
@@ -113,7 +116,7 @@ def read_state(path: Path, like: TrainState) -> tuple[TrainState, Progress]:
             f"{'; '.join(changes)}.",
             stacklevel=3,
         )
-    return state, Progress(record["history"], record["log"])
+    return state, Progress(record["history"], record["log"], record.get("run"))
 
 
 def _read_fields(
@@ -130,6 +133,13 @@ def _read_fields(
         if chosen(entry["name"])
     }
     wanted = {name: leaf for name, leaf in _by_name(like) if chosen(name)}
+    # Releases 0.1 and 0.2 kept no remainders for weights in bfloat16, and their moments in that.
+    if "settings" not in record and like.remainders is not None and "remainders" in fields:
+        like = dataclasses.replace(like, remainders=jax.tree.map(jnp.zeros_like, like.remainders))
+        wanted = {name: x for name, x in wanted.items() if not name.startswith(".remainders")}
+        for name, (_, entry) in saved.items():
+            if name.startswith(".opt_state") and entry["dtype"] == "bfloat16" and name in wanted:
+                entry["dtype"] = str(wanted[name].dtype)
     for name in [*wanted, *saved]:
         has = _shown(saved[name][1]) if name in saved else "absent"
         needs = _shown(_describe(name, wanted[name])) if name in wanted else "absent"
@@ -138,19 +148,21 @@ def _read_fields(
                 f"{path} is from another model, loss or optimiser: the leaf `state{name}` is "
                 f"{has} there and {needs} here."
             )
+    _check_settings(path, record.get("settings", {}), settings_of(get_model(like)))
     # A sharded table goes straight to its devices, since no one of them may have room for it.
     shardings = {
         saved[name][0]: None if leaf.sharding.is_fully_replicated else leaf.sharding
         for name, leaf in wanted.items()
         if leaf.size
     }
-    arrays = storage.read_arrays(path.resolve(), record, shardings)
+    with storage.readable(path.resolve() / record["arrays"]) as folder:
+        arrays = storage.read_arrays(folder, shardings)
 
     def restore(name: str, leaf: Array) -> Array:
         if name not in wanted or not leaf.size:
             return leaf
         index, entry = saved[name]
-        value = jnp.asarray(arrays[index])
+        value = jnp.asarray(arrays[index], None if is_typed_key(leaf) else leaf.dtype)
         if is_typed_key(leaf):
             value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
         elif entry["weak"]:
@@ -161,6 +173,16 @@ def _read_fields(
     return jax.tree.structure(like).unflatten(restore(*item) for item in _by_name(like))
 
 
+def _check_settings(path: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
+    for name in sorted(then.keys() & now.keys()):
+        if then[name] != now[name]:
+            raise CheckpointError(
+                f"{path} was trained with `model{name}` at {then[name]!r}, but here it is "
+                f"{now[name]!r}, and its weights would give other embeddings. Build the model as "
+                "it was built for training."
+            )
+
+
 def _storable(leaf: Array) -> Array | np.ndarray:
     """NumPy for what every process has whole. Of the rest, each process writes its own shards."""
     data = jax.random.key_data(leaf) if is_typed_key(leaf) else leaf
@@ -168,8 +190,8 @@ def _storable(leaf: Array) -> Array | np.ndarray:
 
 
 def _by_name(tree: PyTree) -> list[tuple[str, Array]]:
-    # `freeze` marks are left out of the names, so a model loads whether or not it is marked.
-    leaves = jax.tree.leaves_with_path(unfreeze(tree))
+    # Marks are left out of the names, so a model loads whether or not it is marked.
+    leaves = jax.tree.leaves_with_path(unmarked(tree))
     return [(jax.tree_util.keystr(path), _as_array(leaf)) for path, leaf in leaves]
 
 

@@ -7,19 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Integer, PyTree
+from jaxtyping import PyTree
 
+from calibrax_fn._contract.facts import Facts
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn._contract.types import Where
 from calibrax_fn.losses.calling import call_loss
 from calibrax_fn.losses.params import table_sizes
-from calibrax_fn.losses.traits import Traits
 from calibrax_fn.samplers.batches import Batches
-from calibrax_fn.training.examples import fetch, named_leaves, take
+from calibrax_fn.training.examples import fetch, is_class_labels, named_leaves, take
 from calibrax_fn.training.forward import forward
 from calibrax_fn.training.state import TrainState, unpacked
 
-_FEW_POSITIVES = 0.05
+_FEW, _MANY = 0.05, 0.2
 
 
 def check_finite(inputs: PyTree, labels: PyTree, rows: np.ndarray | None = None) -> None:
@@ -37,11 +37,6 @@ def _finite_examples(leaf: jax.Array) -> jax.Array:
     return jnp.isfinite(leaf).all(tuple(range(1, leaf.ndim)))
 
 
-def _class_labels(labels: PyTree) -> list[Integer[np.ndarray, "size"]]:
-    leaves = jax.tree.leaves(labels)
-    return [np.asarray(x) for x in leaves if x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.integer)]
-
-
 def check_labels(
     loss: Callable[..., Any], state: TrainState, inputs: PyTree, labels: PyTree, where: Where = None
 ) -> None:
@@ -53,7 +48,7 @@ def check_labels(
     classes = min(table_sizes(state.loss_params), default=None)
     if classes is None or any(map(is_traced, jax.tree.leaves((labels, where)))):
         return
-    for leaf in _class_labels(labels):
+    for leaf in map(np.asarray, filter(is_class_labels, jax.tree.leaves(labels))):
         kept = np.arange(len(leaf)) if where is None else np.flatnonzero(where)
         if kept.size and (leaf[kept].min() < 0 or leaf[kept].max() >= classes):
             rows = kept[[leaf[kept].argmin(), leaf[kept].argmax()]]
@@ -66,23 +61,48 @@ def check_labels(
             jax.eval_shape(trial, state, fetch(inputs, rows))
 
 
-def check_batches(traits: Traits, batches: Batches, labels: PyTree) -> None:
+def check_batches(facts: Facts, batches: Batches, labels: PyTree) -> None:
     """Refuse batches that the loss cannot take, and warn of ones that it cannot learn from."""
-    indices, mask = np.asarray(batches.indices), np.asarray(batches.mask)
-    if not isinstance(labels, jax.Array | np.ndarray) or not _class_labels(labels):
+    if not is_class_labels(labels):
         return
-    classes = np.unique(labels, return_inverse=True)[1]
-    in_batch = classes[indices] * len(indices) + np.arange(len(indices))[:, None]
-    sizes = np.unique(in_batch[mask], return_counts=True)[1]
-    if traits.max_positives is not None and sizes.max() - 1 > traits.max_positives:
+    indices, mask = np.asarray(batches.indices), np.asarray(batches.mask)
+    count, batch_size = indices.shape
+    _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    # A seat is one class in one batch.
+    seats, sizes = np.unique(
+        (classes[indices] * count + np.arange(count)[:, None])[mask], return_counts=True
+    )
+    room = min(filter(None, (fact.get("max_positives") for fact in facts)), default=batch_size)
+    if sizes.max() - 1 > room:
         raise ValueError(
             f"A batch gives an anchor {sizes.max() - 1} positives, but the miner has "
-            f"`max_positives={traits.max_positives}`: raise it, or use `class_balanced`."
+            f"`max_positives={room}`: raise it, or use `class_balanced`."
         )
+    # The rows that each pair loss compares: one set with itself, or with a reference set.
+    sides = [fact["sides"] for fact in facts if fact.get("sides")]
     paired = sizes[sizes > 1].sum() / sizes.sum()
-    if traits.pairwise and paired < _FEW_POSITIVES:
+    if [batch_size] in sides and paired < _FEW:
         warnings.warn(
             f"Only {paired:.1%} of the rows have a positive in their batch, so a pair loss has "
             "little to learn from. Pass `sampler=class_balanced(...)` to `make_train_epoch`.",
+            stacklevel=2,
+        )
+    mixed = (np.bincount(seats % count, minlength=count) > 1).mean()
+    from_batch = any(len(set(rows)) == 1 for rows in sides)
+    if (from_batch and mixed < _FEW) or (facts and len(class_sizes) == 1):
+        warnings.warn(
+            f"Only {mixed:.0%} of the batches hold two classes, so the loss has no negatives to "
+            "learn from. Check that the labels differ, and that `per_class` is below `batch_size`.",
+            stacklevel=2,
+        )
+    drawn = np.bincount(classes[np.unique(indices[mask])], minlength=len(class_sizes))
+    in_every_batch = np.bincount(seats // count, minlength=len(class_sizes)) == count
+    left_out = (class_sizes - drawn)[in_every_batch & (drawn <= class_sizes / 2)].sum()
+    if left_out >= _MANY * len(classes):
+        warnings.warn(
+            f"The sampler leaves {left_out / len(classes):.0%} of the rows unseen in each epoch. "
+            f"The largest class has {class_sizes.max() / len(classes):.0%} of the rows, but "
+            "`class_balanced` puts a class in a batch at most once. Raise `per_class`, use the "
+            "default sampler, or train on a part of that class.",
             stacklevel=2,
         )

@@ -12,12 +12,12 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._progress import progress_bar
 from calibrax_fn._threads import in_threads
-from calibrax_fn.training.examples import example_count, fetch
+from calibrax_fn.training.examples import as_examples, fetch
 from calibrax_fn.training.forward import forward
 from calibrax_fn.training.layout import Layout, layout_of, placed, within
 from calibrax_fn.training.mixed_precision import check_compute_dtype
 from calibrax_fn.training.state import TrainState
-from calibrax_fn.training.streams import Stream, streamed_if_needed
+from calibrax_fn.training.streams import Stream
 
 
 @typechecked
@@ -39,9 +39,8 @@ def embed(
     >>> cfn.embed(state, jnp.ones((1000, 3))).shape
     (1000, 2)
     """
-    inputs, layout = streamed_if_needed(inputs), layout_of(state.step)
+    (inputs, _, count), layout = as_examples(inputs), layout_of(state.step)
     run = functools.partial(_embed_batch, layout, check_compute_dtype(compute_dtype), state)
-    count = example_count(inputs)
     size = min(options.size("batch_size", batch_size), count)
     if isinstance(inputs, Stream):
         if count == 0:

@@ -2,18 +2,23 @@
 
 import os
 import platform
-from importlib.metadata import version
 
+import equinox
 import jax
+import jaxlib
 import numpy as np
+import optax
+
+from calibrax_fn._version import __version__
 
 
 def environment() -> dict[str, str]:
     """Versions, hardware and flags, as a checkpoint records them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     extensions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
-    facts = {name: version(name) for name in ("calibrax-fn", "jax", "jaxlib", "equinox", "optax")}
-    return facts | {
+    return {
+        "calibrax-fn": __version__,
+        **{module.__name__: module.__version__ for module in (jax, jaxlib, equinox, optax)},
         "processor": " ".join([platform.machine(), *extensions]),
         "cores": str(cores),
         "devices": f"{jax.device_count()} × {jax.devices()[0].device_kind}",

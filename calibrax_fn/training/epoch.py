@@ -1,54 +1,27 @@
-"""One epoch: drawing its batches, and feeding them to the scan whole or in chunks."""
+"""One epoch as a function of the state and the data."""
 
-import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
-from calibrax_fn._threads import in_threads
-from calibrax_fn.losses.traits import traits_of
-from calibrax_fn.samplers.batches import Batches, Sampler, shuffled
+from calibrax_fn.samplers.batches import Sampler, shuffled
+from calibrax_fn.training.chunks import in_chunks
 from calibrax_fn.training.data_checks import check_labels
-from calibrax_fn.training.examples import example_count
-from calibrax_fn.training.layout import (
-    apart,
-    check_tables,
-    from_local_columns,
-    local_columns,
-    make_layout,
-    placed,
-)
-from calibrax_fn.training.scanning import Schedule, last_mask, nothing_pending, scan_batches
-from calibrax_fn.training.state import Optimizer, TrainState
-from calibrax_fn.training.step import Augment, Log, Recipe, make_recipe
-from calibrax_fn.training.streams import Stream, batches_per_chunk, load, stream, streamed_if_needed
-
-
-class Epoch(NamedTuple):
-    """All that is fixed about an epoch. `fit` finds it on the function, even inside `jax.jit`."""
-
-    recipe: Recipe
-    batch_size: int
-    group: int
-    sampler: Sampler
-    scan: Callable[..., tuple[TrainState, PyTree, Log]]
-
-
-class Chunk(NamedTuple):
-    """The outcome of some batches of a streamed epoch."""
-
-    state: TrainState
-    log: dict[str, np.ndarray]
-    rows: np.ndarray
-    settled: bool  # No gradients are waiting for the rest of their group, so it can be saved.
+from calibrax_fn.training.examples import Examples, as_examples
+from calibrax_fn.training.layout import apart, make_layout, placed
+from calibrax_fn.training.optimizers import Optimizer
+from calibrax_fn.training.plan import Plan, announce, draw_batches
+from calibrax_fn.training.probes import make_probes
+from calibrax_fn.training.scanning import Schedule, nothing_pending, scan_batches
+from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.step import Augment, Log, make_recipe
+from calibrax_fn.training.streams import Stream
 
 
 @typechecked
@@ -96,102 +69,33 @@ def make_train_epoch(
         raise ValueError(f"The mesh's {mesh.size} devices must divide `batch_size` ({rows}).")
     layout = make_layout(mesh, shard_classes)
     recipe = make_recipe(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
-    scan = jax.jit(functools.partial(scan_batches, recipe, group), static_argnums=0)
-    epoch = Epoch(recipe, rows, group, sampler or shuffled, scan)
+    program = functools.partial(scan_batches, recipe, group)
+    scan = jax.jit(program, static_argnums=0)
+    in_place = jax.jit(program, static_argnums=0, donate_argnums=(1, 2))
+    plan = Plan(recipe, rows, group, sampler or shuffled, in_place, make_probes(recipe))
 
     @typechecked
     def train_epoch(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
+        announce(train_epoch, plan, state, inputs, labels)
+        examples = as_examples(inputs, labels)
         with apart(layout, state):
-            return run(state, streamed_if_needed(inputs), labels)
+            check_labels(loss, placed(layout, state), examples.inputs, examples.labels)
+            return run(state, examples)
 
-    def run(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
+    def run(state: TrainState, examples: Examples) -> tuple[TrainState, Log]:
         part_way = not options.is_traced(state.position) and state.position.any()
-        if part_way or isinstance(inputs, Stream):
+        if part_way or isinstance(examples.inputs, Stream):
             logs = []
-            for chunk in in_chunks(epoch, state, inputs, labels):
+            for chunk in in_chunks(plan, state, examples):
                 state = chunk.state
                 logs.append(chunk.log)
             return state, jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *logs)
-        state, batches = draw_batches(epoch, state, inputs, labels)
+        state, batches = draw_batches(plan, state, examples)
         schedule = Schedule(np.arange(len(batches.mask)) + 1, batches.indices, batches.mask)
-        pending, data = placed(layout, (nothing_pending(state, group), (inputs, labels)))
+        pending, data = placed(layout, (nothing_pending(state, group), examples[:2]))
         # Under tracing the scan cannot start part-way, so such a state counts as bad input.
         usable = batches.feasible & (state.position == 0)
-        state, _, log = scan(example_count(inputs), state, pending, schedule, *data, usable)
+        state, _, log = scan(examples.size, state, pending, schedule, data, usable)
         return state, log
 
-    vars(train_epoch)["epoch"] = epoch
     return train_epoch
-
-
-def draw_batches(
-    epoch: Epoch, state: TrainState, inputs: PyTree, labels: PyTree
-) -> tuple[TrainState, Batches]:
-    """The checked state, placed and with its key moved on, and all batches of its current epoch."""
-    size, loss, layout = example_count(inputs, labels), epoch.recipe.loss, epoch.recipe.layout
-    if size == 0:
-        raise ValueError("`inputs` holds no examples.")
-    check_tables(layout, state.loss_params)
-    state = placed(layout, state)
-    check_labels(loss, state, inputs, labels)
-    key, order_key = _epoch_keys(state.key, state.order_key, state.position)
-    batches = epoch.sampler(order_key, labels, size=size, batch_size=epoch.batch_size)
-    wanted = -(-size // epoch.batch_size), epoch.batch_size
-    if not batches.indices.shape == batches.mask.shape == wanted:
-        raise ValueError(
-            f"The sampler must give batches of shape {wanted}, but gave {batches.indices.shape}."
-        )
-    if not options.is_traced(batches.indices):
-        indices = np.asarray(batches.indices)
-        if indices.min() < 0 or indices.max() >= size:
-            raise ValueError(f"The sampler gave indices outside the {size} examples.")
-    if not traits_of(loss).masks and not options.is_traced(batches.mask):
-        masks = np.asarray(batches.mask)
-        if not (masks.all(1) | (masks == last_mask(size, epoch.batch_size)).all(1)).all():
-            raise ValueError(
-                "The sampler masks rows, as it does for a class with fewer than `per_class` "
-                "examples, but the loss, or a part of it, has no keyword `where`."
-            )
-    return dataclasses.replace(state, key=key, order_key=order_key), batches
-
-
-@jax.jit
-def _epoch_keys(key: Any, order_key: Any, position: jax.Array) -> tuple[Any, Any]:
-    """New keys at the start of an epoch, and the same ones part-way."""
-    rest, drawn = jax.random.split(key)
-    return jax.lax.select(position == 0, rest, key), jax.lax.select(position == 0, drawn, order_key)
-
-
-def in_chunks(
-    epoch: Epoch, state: TrainState, inputs: PyTree, labels: PyTree, most: int | None = None
-) -> Iterator[Chunk]:
-    """The rest of the state's epoch, at most about `most` batches at a time."""
-    data, layout = inputs if isinstance(inputs, Stream) else stream(inputs), epoch.recipe.layout
-    state, batches = draw_batches(epoch, state, data, labels)
-    indices, masks, usable = jax.device_get((batches.indices, batches.mask, batches.feasible))
-    steps = min(batches_per_chunk(data, epoch.batch_size), most or len(indices))
-    spans = _spans(int(state.position), len(indices), steps, epoch.group)
-    columns = local_columns(layout, epoch.batch_size)
-    pending, labels = placed(layout, (nothing_pending(state, epoch.group), labels))
-    labels = jax.tree.map(jnp.asarray, labels)
-    loads = in_threads(lambda span: load(data, indices[span][:, columns]), spans, data.num_workers)
-    for span, local in zip(spans, loads, strict=True):
-        loaded = from_local_columns(layout, local, epoch.batch_size)
-        schedule = Schedule(
-            np.arange(span.start, span.stop) + 1, indices[span], masks[span], loaded
-        )
-        state, pending, log = epoch.scan(data.size, state, pending, schedule, None, labels, usable)
-        yield Chunk(state, jax.device_get(log), indices[span], span.stop % epoch.group == 0)
-
-
-def _spans(first: int, count: int, steps: int, group: int) -> list[slice]:
-    """Runs of about `steps` batches that end wherever a group does, or hold whole groups.
-
-    No run is a single batch: XLA would unroll that loop, and might then round another way.
-    """
-    if first >= count:
-        raise ValueError(f"The state is {first} batches into an epoch, but one has only {count}.")
-    fitting = (n for n in range(max(steps, 2), 1, -1) if n % group == 0 or group % n == 0)
-    steps = next(fitting, group)
-    ends = [end for end in range(steps, count - 1, steps) if end > first + 1]
-    return list(itertools.starmap(slice, itertools.pairwise([first, *ends, count])))

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from calibrax_fn._contract.keys import mappable
 from calibrax_fn._contract.types import Key
 from calibrax_fn.losses.traits import declares, passes_options_on
 
@@ -20,7 +21,7 @@ def apply_equinox(
 
 def with_keys(batch: PyTree, key: Key) -> tuple[PyTree, Any]:
     """Each example with a key of its own, which stays the same however the batch is cut."""
-    return batch, jax.random.split(key, len(jax.tree.leaves(batch)[0]))
+    return batch, jax.random.split(mappable(key), len(jax.tree.leaves(batch)[0]))
 
 
 def apply_keyed(

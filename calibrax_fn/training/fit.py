@@ -1,9 +1,10 @@
 """The loop over epochs: progress, callbacks, early stopping and resuming."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -12,17 +13,27 @@ from tqdm.auto import tqdm
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._progress import progress_bar
-from calibrax_fn.losses.traits import traits_of, unjitted
-from calibrax_fn.training import run_folder
+from calibrax_fn.training import identity, run_folder
 from calibrax_fn.training.checkpoints import Progress
-from calibrax_fn.training.data_checks import check_batches, check_finite
-from calibrax_fn.training.epoch import Epoch, draw_batches, in_chunks
-from calibrax_fn.training.examples import example_count, fetch
-from calibrax_fn.training.history import History, plain, stop_if_persistent, summary, verdict
+from calibrax_fn.training.chunks import in_chunks
+from calibrax_fn.training.data_checks import check_finite
+from calibrax_fn.training.examples import Examples, as_examples, fetch
+from calibrax_fn.training.history import History, plain, stop_if_persistent, summary
 from calibrax_fn.training.hosts import is_leader
-from calibrax_fn.training.layout import apart, placed
+from calibrax_fn.training.layout import apart
+from calibrax_fn.training.monitoring import (
+    Monitor,
+    callback_metrics,
+    check_monitor,
+    known_mode,
+    verdict,
+)
+from calibrax_fn.training.plan import Plan
+from calibrax_fn.training.preflight import preflight
 from calibrax_fn.training.state import TrainState
-from calibrax_fn.training.streams import Stream, streamed_if_needed
+from calibrax_fn.training.watch import make_watch
+
+Callback = Callable[[TrainState, dict[str, Any]], Mapping[str, Any] | None]
 
 
 @typechecked
@@ -34,32 +45,37 @@ def fit(
     epochs: Size = 30,
     *,
     checkpoint_dir: str | os.PathLike | None = None,
-    epoch_callback: Callable[[TrainState, dict[str, Any]], Mapping[str, Any] | None] | None = None,
+    epoch_callback: Callback | None = None,
     monitor: str | None = None,
-    mode: str | None = None,
+    mode: Literal["max", "min"] | str | None = None,
     patience: Size | None = None,
     keep_last: Size | None = 2,
     checkpoint_every: Size = 1,
     checkpoint_batches: Size | None = None,
+    allow_changes: Collection[str] = (),
     progress: bool = True,
 ) -> tuple[TrainState, History]:
     """Train until `state.epoch == epochs`. Returns the last state, and a dict for each epoch.
 
+    What can be known is checked before the first step, and a run that learns nothing gets a warning.
+
     Args:
-        train_epoch: From `make_train_epoch`, with or without `jax.jit`.
-        state: Where to start, unless `checkpoint_dir` holds a later state.
-        inputs: Arrays with one example per row, all checked before the first step; or a `stream`.
-        labels: Arrays with one example per row, or `None`.
-        epochs: The total, those already done included.
+        train_epoch: From `make_train_epoch`: as it is, jitted, or inside a function of your own.
+        state: Where to start, unless `checkpoint_dir` holds a later state of the same run.
+        inputs: Arrays, columns or a data frame with one example per row; or a `stream`.
+        labels: Arrays or columns with one example per row, or `None`.
+        epochs: The total, those already done included. `restart` sets a state back to epoch 0.
         checkpoint_dir: Where to save. Run again, `fit` carries on from the newest whole checkpoint.
+            A folder that holds another run, or that one is using, is refused.
         epoch_callback: Gets the state and the epoch's metrics, and returns `None` or more metrics.
-            `"stop": True` ends the run, for good.
+            `"stop": True` ends the run, for good. If it raises, the epoch is saved first.
         monitor: A metric. Epochs that improve on it are marked `"best"`, and the best is kept.
-        mode: `"max"` or `"min"`. By default, `"min"` for `"eer"` and names that hold `"loss"`.
+        mode: `"max"` or `"min"`. The library's own metrics need none.
         patience: Stop after this many epochs in which `monitor` does not improve.
         keep_last: How many recent checkpoints stay beside the best. `None` keeps all.
         checkpoint_every: Epochs between checkpoints. The best and the last are always saved.
         checkpoint_batches: Also save within an epoch, about every so many batches.
+        allow_changes: What may differ from the run in `checkpoint_dir`, such as `["optimizer"]`.
         progress: Whether to show a bar.
 
     >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
@@ -74,97 +90,133 @@ def fit(
     keep, wait = options.size("keep_last", keep_last), options.size("patience", patience)
     between = options.size("checkpoint_batches", checkpoint_batches)
     options.one_of("max", "min", None)("mode", mode)
-    if patience is not None and monitor is None:
-        raise ValueError("`patience` needs `monitor`, the name of the metric to wait on.")
+    named = [allow_changes] if isinstance(allow_changes, str) else allow_changes
+    allowed = [options.one_of(*identity.CHANGES)("allow_changes", name) for name in named]
+    if monitor is None and (patience is not None or mode is not None):
+        raise ValueError("`patience` and `mode` need `monitor`, the name of the metric to follow.")
     if state.epoch.ndim:
         raise ValueError("`fit` takes one state. For many, call `jax.vmap(train_epoch)` in a loop.")
 
-    plan, inputs = getattr(unjitted(train_epoch), "epoch", None), streamed_if_needed(inputs)
-    # `functools.wraps` copies the attribute, and what such a wrapper does must not be skipped.
-    direct = None if hasattr(getattr(unjitted(train_epoch), "__wrapped__", None), "epoch") else plan
-    if between is not None and (direct is None or checkpoint_dir is None):
+    state, examples, found, logged = preflight(train_epoch, state, as_examples(inputs, labels))
+    if between is not None and (not found.bare or checkpoint_dir is None):
         raise ValueError(
             "`checkpoint_batches` needs `checkpoint_dir`, and the very function that "
             "`make_train_epoch` returned."
         )
-    state, inputs, labels = _checked(plan, state, inputs, labels)
-    folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-    state, (history, so_far) = (
-        (state, ([], {})) if folder is None else run_folder.resume(folder, state)
-    )
-    first, shown = int(state.epoch), progress and is_leader()
-    if (first, int(state.position)) > (last, 0):
-        raise ValueError(f"`epochs` is {last}, but the run is already at epoch {first}.")
+    rule = None
+    if monitor is not None:
+        validated = callback_metrics(epoch_callback)
+        if logged is not None and validated is not None:
+            check_monitor(monitor, [*logged, *validated])
+        rule = Monitor(monitor, mode or known_mode(monitor, state.loss_params, validated), wait)
 
-    def save(state: TrainState, log: dict[str, list[Any]]) -> None:
-        if folder is not None:
-            run_folder.save(folder, state, Progress(history, log), keep)
+    with contextlib.ExitStack() as stack:
+        folder, (history, log, record), start = None, Progress([], {}), state
+        if checkpoint_dir is not None:
+            path = stack.enter_context(run_folder.claimed(checkpoint_dir))
+            call = identity.describe_call(found, examples, state, last)
+            call["monitor"] = rule and [rule.name, rule.mode]
+            folder = run_folder.RunFolder(path, keep, call, identity.describer(found))
+            state, (history, log, record) = run_folder.resume(folder, state, examples, allowed)
+        _check_epochs(state, last, finished_here=bool(history or log))
+        # An epoch whose callback raised is saved with its log, and still needs its metrics.
+        unscored = bool(log) and not state.position
+        first, shown, pace = int(state.epoch) + (not unscored), progress and is_leader(), 1
+        todo = range(0) if history and history[-1].get("stop") else range(first, last + 1)
+        if folder is not None and todo:
+            run_folder.check_room(folder, state)
 
-    with tqdm(initial=first, total=last, unit="epoch", disable=not shown) as bar:
-        for epoch in range(first + 1, last + 1):
-            if history and history[-1].get("stop"):
-                break
-            if direct and (isinstance(inputs, Stream) or between or state.position):
-                with apart(direct.recipe.layout, state):
-                    state, log = _in_chunks(
-                        direct, state, inputs, labels, so_far, between, save, shown
-                    )
+        def save(state: TrainState, log: Mapping[str, Any]) -> None:
+            if folder is not None:
+                columns = {name: np.asarray(column).tolist() for name, column in log.items()}
+                run_folder.save(folder, state, Progress(history, columns, record))
+
+        watch = make_watch(found, start)
+        bar = stack.enter_context(
+            tqdm(initial=first - 1, total=last, unit="epoch", disable=not shown)
+        )
+        for epoch in todo:
+            before = None if unscored else state
+            if unscored:
+                unscored = False
+            elif found.plan is not None and found.bare:
+                state, log, pace = _epoch_in_chunks(
+                    found.plan, state, examples, log, pace, between, save, shown
+                )
             else:
-                state, log = train_epoch(state, inputs, labels)
-            metrics, so_far = summary(epoch, log), {}
-            if epoch_callback is not None:
-                metrics |= plain(epoch_callback(state, dict(metrics)))
-            if monitor is not None:
-                metrics |= verdict(metrics, history, monitor, mode, wait)
+                state, log = train_epoch(state, examples.inputs, examples.labels)
+            metrics = summary(epoch, log)
+            with _saving_if_it_fails(functools.partial(save, state, log)):
+                if epoch_callback is not None:
+                    metrics |= plain(epoch_callback(state, dict(metrics)), epoch)
+                if rule is not None:
+                    metrics |= verdict(metrics, history, rule)
             history.append(metrics)
-            if epoch % every == 0 or epoch == last or metrics.get("best") or metrics.get("stop"):
-                save(state, {})
+            log, ends = {}, epoch == last or bool(metrics.get("stop"))
+            if ends or epoch % every == 0 or metrics.get("best"):
+                save(state, log)
+            watch(before, state, history, ends)
             bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
             bar.update()
+            if ends:
+                break
     return state, history
 
 
-def _checked(plan: Epoch | None, state: TrainState, inputs: Any, labels: Any) -> tuple[Any, ...]:
-    """The state and the data, moved to their devices once and for all, if nothing is wrong."""
-    example_count(inputs, labels)
-    in_memory = jax.device_put((None if isinstance(inputs, Stream) else inputs, labels))
-    check_finite(*in_memory)
-    if plan is not None:
-        with apart(plan.recipe.layout, state):
-            batches = draw_batches(plan, state, inputs, labels)[1]
-        check_batches(traits_of(plan.recipe.loss), batches, labels)
-        state, in_memory = placed(plan.recipe.layout, (state, in_memory))
-    return state, inputs if isinstance(inputs, Stream) else in_memory[0], in_memory[1]
+def _check_epochs(state: TrainState, last: int, *, finished_here: bool) -> None:
+    """Refuse a call that would train nothing, unless its folder holds the finished run."""
+    epoch, position = identity.moment(state)
+    if (epoch, position) > (last, 0) or (epoch == last > 0 and not finished_here):
+        raise ValueError(
+            f"`epochs` is {last}, but the run is already at epoch {epoch}, and `epochs` counts "
+            f"those too. For {last} more, pass `epochs={epoch + last}`. For a new run from these "
+            "weights, pass the state `cfn.restart(state, optimizer)`."
+        )
 
 
-def _in_chunks(
-    plan: Epoch,
+@contextlib.contextmanager
+def _saving_if_it_fails(save: Callable[[], None]) -> Any:
+    try:
+        yield
+    # Ctrl-C may reach one host alone, and a save needs all of them.
+    except BaseException if jax.process_count() == 1 else Exception:
+        save()
+        raise
+
+
+def _epoch_in_chunks(
+    plan: Plan,
     state: TrainState,
-    inputs: Any,
-    labels: Any,
-    so_far: dict[str, list[Any]],
+    examples: Examples,
+    so_far: Mapping[str, Any],
+    pace: int,
     between: int | None,
-    save: Callable[[TrainState, dict[str, list[Any]]], None],
+    save: Callable[[TrainState, Mapping[str, Any]], None],
     shown: bool,
-) -> tuple[TrainState, dict[str, list[Any]]]:
+) -> tuple[TrainState, dict[str, np.ndarray], int]:
     """The rest of an epoch, with a bar of its own and checkpoints on the way."""
-    epoch, saved_at = int(state.epoch) + 1, int(state.position)
-    log = {name: list(values) for name, values in so_far.items()}
-    with progress_bar(
-        -(-example_count(inputs) // plan.batch_size) - saved_at, "batch", shown
-    ) as bar:
-        for state, new, rows, settled in in_chunks(plan, state, inputs, labels, between):  # noqa: B020
-            for name, values in new.items():
-                log.setdefault(name, []).extend(values.tolist())
+    (epoch, done), count = identity.moment(state), -(-examples.size // plan.batch_size)
+    # Between accumulation groups no gradients are waiting, so the state is all there is to save.
+    every = between and max(between - between % plan.group, plan.group)
+    parts = {name: [np.asarray(column)] for name, column in so_far.items()}
+
+    def log() -> dict[str, np.ndarray]:
+        return {name: np.concatenate(columns) for name, columns in parts.items()}
+
+    quick = pace >= count
+    with (
+        apart(plan.recipe.layout, state),
+        progress_bar(count - done, "batch", shown and not quick) as bar,
+    ):
+        for state, new, rows, done, pace in in_chunks(plan, state, examples, every, pace):  # noqa: B007, B020
+            for name, column in new.items():
+                parts.setdefault(name, []).append(column)
             if new["skipped"].any():
                 # A stream is not checked beforehand, which would mean reading all of it.
-                suspects = rows[new["skipped"]].ravel()
-                check_finite(fetch(inputs, suspects), None, suspects)
-                stop_if_persistent(epoch, np.array(log["skipped"]), whole=False)
-            due = between and state.position - saved_at > between - len(rows)
-            # At position 0 the epoch is over, and is saved once it has its metrics.
-            if due and settled and state.position:
-                save(state, log)
-                saved_at = int(state.position)
+                for suspects in rows[new["skipped"]][:3]:
+                    check_finite(fetch(examples.inputs, suspects), None, suspects)
+                stop_if_persistent(epoch + 1, log()["skipped"], whole=False)
+            if every and done % every == 0 and done < count:
+                save(state, log())
             bar.update(len(rows))
-    return state, log
+    return state, log(), pace

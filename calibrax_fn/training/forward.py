@@ -3,13 +3,13 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import PyTree
 
 from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Key
 from calibrax_fn.losses.freezing import frozen_parts, map_frozen, unfreeze
 from calibrax_fn.training.equinox_models import apply_equinox, apply_keyed, with_keys
-from calibrax_fn.training.examples import example_count
 from calibrax_fn.training.micro_batches import in_micro_batches
 from calibrax_fn.training.mixed_precision import cast_floats, explaining_mixed_dtypes
 from calibrax_fn.training.state import TrainState, unpacked
@@ -29,7 +29,7 @@ def forward(
     frozen = frozen_parts(model)
     model = map_frozen(eqx.nn.inference_mode, unpacked(model))
     model_state, inputs = unpacked(state.model_state), split_along(inputs, 0)
-    in_parts = micro_batch_size is not None and example_count(inputs) > micro_batch_size
+    in_parts = micro_batch_size is not None and len(jax.tree.leaves(inputs)[0]) > micro_batch_size
     # Keys drawn for the whole batch give dropout the masks that it would have had uncut.
     keyed = in_parts and state.apply is apply_equinox
 

@@ -1,7 +1,6 @@
-"""The record of a run: each epoch's metrics, which epoch was best, and when to give up."""
+"""The record of a run: each epoch's metrics, and its skipped batches."""
 
 import json
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -42,12 +41,14 @@ def summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
     return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
 
 
-def plain(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+def plain(metrics: Mapping[str, Any] | None, epoch: int) -> dict[str, Any]:
     """A callback's metrics as JSON has them, so that a resumed history equals an unbroken one."""
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping):
         raise TypeError(f"`epoch_callback` must return a dict or None, but gave {metrics!r:.60}.")
+    if metrics.get("epoch", epoch) != epoch:
+        raise ValueError('`epoch_callback` cannot change "epoch", which names the checkpoints.')
 
     def convert(value: Any) -> Any:
         if not hasattr(value, "tolist"):
@@ -55,21 +56,6 @@ def plain(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
         return value.tolist()
 
     return json.loads(json.dumps(dict(metrics), default=convert))
-
-
-def verdict(
-    metrics: dict[str, Any], history: History, monitor: str, mode: str | None, patience: int | None
-) -> dict[str, bool]:
-    """Whether this epoch is the best so far, and whether patience has run out."""
-    if monitor not in metrics:
-        raise ValueError(f"`monitor` is {monitor!r}, but the metrics are {sorted(metrics)}.")
-    lower = mode == "min" if mode else "loss" in monitor or monitor.endswith("eer")
-    sign = -1 if lower else 1
-    earlier = (sign * entry[monitor] for entry in history if entry.get("best") and monitor in entry)
-    best = sign * metrics[monitor] > max(earlier, default=-math.inf)
-    since = best_epoch(history) or [*history, metrics][0]["epoch"] - 1
-    tired = not best and patience is not None and metrics["epoch"] - since >= patience
-    return {"best": best, "stop": True} if tired else {"best": best}
 
 
 def best_epoch(history: History) -> int | None:

@@ -1,5 +1,7 @@
 """Keeping the processes of a `jax.distributed` run in step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,10 +24,28 @@ def agreed(value: bytes) -> bytes:
     return np.asarray(shared, np.uint8).tobytes()
 
 
-def wait_for_all() -> None:
-    """Return once every process has come this far."""
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("calibrax_fn")
+def agreed_number(value: int) -> int:
+    """The leader's number."""
+    return int.from_bytes(agreed(value.to_bytes(8)))
+
+
+def on_all(holds: bool) -> bool:
+    """Whether this is true in every process."""
+    if jax.process_count() == 1:
+        return holds
+    return bool(np.all(multihost_utils.process_allgather(np.array(holds))))
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """If the block fails in one process, all raise. Else the others would wait for it for ever."""
+    try:
+        yield
+    except Exception:
+        on_all(False)
+        raise
+    if not on_all(True):
+        raise RuntimeError("Another process of this run has failed: see its error.")
 
 
 def put(leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -79,7 +79,9 @@ def check_tables(layout: Layout, loss_params: PyTree) -> None:
             if classes % layout.mesh.size:
                 raise ValueError(
                     f"`shard_classes` needs the number of classes, {classes}, to be a multiple of "
-                    f"the {layout.mesh.size} devices. Spare classes with no examples are allowed."
+                    f"the {layout.mesh.size} devices. Without `shard_classes` each device holds the "
+                    "whole table, and any checkpoint resumes. A new run can instead start with "
+                    "spare classes that have no examples."
                 )
 
 

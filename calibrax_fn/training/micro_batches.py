@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Key
-from calibrax_fn.losses.freezing import frozen_leaves, unfreeze
+from calibrax_fn.losses.freezing import roles, unfreeze
 
 _REFUSAL = (
     "With `micro_batch_size` the model must treat each example on its own, but this one {}, as "
@@ -46,9 +46,8 @@ def in_micro_batches(
                 raise
             raise ValueError(_REFUSAL.format("takes statistics over the batch")) from error
         old, new = map(jax.tree.leaves, (model_state, new_state))
-        if not all(
-            a is b or held for a, b, held in zip(old, new, frozen_leaves(model_state), strict=True)
-        ):
+        leaves = zip(old, new, roles(model_state), strict=True)
+        if not all(a is b or role.frozen for a, b, role in leaves):
             raise ValueError(_REFUSAL.format("updates its state"))
         return emb
 

@@ -19,6 +19,8 @@ def with_fast_kernels(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The same function of arrays, with the replacements made however deep they are nested."""
 
     def rewritten(*args: PyTree) -> PyTree:
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            return function(*args)
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)

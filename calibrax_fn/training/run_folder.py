@@ -1,19 +1,43 @@
-"""The folder in which `fit` keeps its checkpoints, one subfolder each."""
+"""The folder in which `fit` keeps the checkpoints of one run, one subfolder each."""
 
+import contextlib
 import os
 import re
 import warnings
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+
+from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.types import typechecked
-from calibrax_fn.training import storage
+from calibrax_fn.training import hosts, identity, storage
 from calibrax_fn.training.checkpoints import Progress, read_state, write_state
+from calibrax_fn.training.examples import Examples
+from calibrax_fn.training.folders import CheckpointError, check_writable, locked
 from calibrax_fn.training.history import best_epoch
-from calibrax_fn.training.hosts import is_leader
+from calibrax_fn.training.identity import Change, Record, moment, moment_name
 from calibrax_fn.training.state import TrainState
-from calibrax_fn.training.storage import CheckpointError, DamagedCheckpointError
+from calibrax_fn.training.storage import DamagedCheckpointError
 
 _EPOCH = re.compile(r"epoch-(\d{6,})(?:-batch-(\d{9,}))?")
+_WHAT_DIFFERS = {
+    "labels": "`labels` (or their order or numbering)",
+    "model": "`model` (what it computes from the same weights)",
+    "loss": "`loss` (or its hyperparameters)",
+    "optimizer": "`optimizer` (its kind, its learning rate or another setting, or what is frozen)",
+    "state": "`state` (the seed or key, the first weights, or a state that this run was never in)",
+}
+
+
+class RunFolder(NamedTuple):
+    """A folder that this call of `fit` has to itself, and what the call is."""
+
+    path: Path
+    keep_last: int | None
+    record: Record
+    describe: Callable[[TrainState], Record]
 
 
 @typechecked
@@ -23,7 +47,7 @@ def latest_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     >>> cfn.latest_checkpoint("finished-run").name
     'epoch-000003'
     """
-    saved = _checkpoints(Path(checkpoint_dir))
+    saved = _checkpoints(local_path(checkpoint_dir))
     if not saved:
         raise FileNotFoundError(f"{checkpoint_dir} holds no checkpoints from `fit`.")
     damage = []
@@ -49,47 +73,92 @@ def best_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     best = best_epoch(storage.read_record(latest_checkpoint(checkpoint_dir))["history"])
     if best is None:
         raise ValueError(f"No epoch in {checkpoint_dir} is marked best: pass `monitor` to `fit`.")
-    return _path(Path(checkpoint_dir), best, 0)
+    return local_path(checkpoint_dir) / moment_name(best, 0)
 
 
-def resume(folder: Path, state: TrainState) -> tuple[TrainState, Progress]:
-    """Where to carry on from: the newest whole checkpoint, unless `state` is ahead of it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not _checkpoints(folder):
-        others = sorted(entry.name for entry in folder.iterdir() if entry.name[0] != ".")
-        if others:
-            raise CheckpointError(
-                f"{folder} holds other files, such as {others[0]!r}, and no checkpoints from "
-                "`fit`: give the run a folder of its own."
-            )
-        return state, Progress([], {})
-    saved, progress = read_state(latest_checkpoint(folder), state)
-    if _moment(saved) >= _moment(state):
-        return saved, progress
-    return state, Progress(progress.history, {})
+@contextlib.contextmanager
+def claimed(checkpoint_dir: str | os.PathLike) -> Iterator[Path]:
+    """The folder, locked. Its path is absolute, so that a change of directory cannot move it."""
+    path = local_path(checkpoint_dir).resolve()
+    storage.check_path(path)
+    with hosts.together():
+        if path.exists() and not path.is_dir():
+            raise CheckpointError(f"{path} is a file: give the run a folder of its own.")
+    with locked(path / ".lock", path):
+        yield path
 
 
-def save(folder: Path, state: TrainState, progress: Progress, keep_last: int | None) -> None:
+def resume(
+    folder: RunFolder, state: TrainState, examples: Examples, allowed: Collection[Change]
+) -> tuple[TrainState, Progress]:
+    """Where to carry on from, unless the folder holds another run."""
+    entry, saved = identity.describe_state(state), _checkpoints(folder.path)
+    if jax.process_count() > 1:
+        check_writable(folder.path)  # Hosts that see different checkpoints would go different ways.
+    if not saved:
+        _check_empty(folder.path)
+        return state, Progress([], {}, folder.record | {"states": entry})
+    latest, (history, log, then) = read_state(latest_checkpoint(folder.path), state)
+    if then is None:
+        then = {"states": {}, "unrecorded_until": moment_name(*moment(latest))}
+    now = folder.record | folder.describe(latest)
+    changes = identity.differences(then | {"monitor": None}, now, examples)
+    if not identity.is_own_state(then, entry):
+        changes.append("state")
+    if _monitor_changes(then.get("monitor"), now["monitor"], history):
+        changes.append("monitor")
+        history = [epoch | {"best": False} for epoch in history]
+    if refused := [name for name in changes if name not in allowed]:
+        listed = "; ".join(_WHAT_DIFFERS.get(name, f"`{name}`") for name in refused)
+        raise CheckpointError(
+            f"{folder.path} holds another run. This call differs from it in: {listed}. For a new "
+            "run, give `checkpoint_dir` a new folder. To carry that one on with the change, pass "
+            f"`allow_changes={changes!r}`."
+        )
+    record = then | folder.record | {"monitor": now["monitor"] or then.get("monitor")}
+    record["states"] = then["states"] | entry
+    if "state" in changes and moment(state) >= moment(latest):
+        return state, Progress(history, log if moment(state) == moment(latest) else {}, record)
+    return latest, Progress(history, log, record)
+
+
+def _monitor_changes(then: list[str] | None, now: list[str] | None, history: list[Record]) -> bool:
+    """Whether an epoch has been marked best by another rule."""
+    marked = [epoch for epoch in history if epoch.get("best")]
+    if now is None or not marked:
+        return False
+    return now[0] not in marked[-1] if then is None else then != now
+
+
+def _check_empty(path: Path) -> None:
+    entries = os.listdir(path) if path.exists() else []
+    if others := sorted(name for name in entries if name[0] != "." and name != "lost+found"):
+        raise CheckpointError(
+            f"{path} holds other files, such as {others[0]!r}, and no checkpoints from `fit`: "
+            "give the run a folder of its own."
+        )
+
+
+def check_room(folder: RunFolder, state: TrainState) -> None:
+    """Refuse a folder that a checkpoint of this state could not be written to."""
+    check_writable(folder.path, sum(leaf.nbytes for leaf in jax.tree.leaves(state)))
+
+
+def save(folder: RunFolder, state: TrainState, progress: Progress) -> None:
     """Write a checkpoint, and only then drop those that are neither recent nor best."""
-    now = _moment(state)
-    write_state(_path(folder, *now), state, progress)
-    if keep_last is None or not is_leader():
+    now, keep_last, record = moment(state), folder.keep_last, progress.run or {}
+    record["states"].update(identity.describe_state(state))
+    described = record | dict.fromkeys(("augment", "model", "loss")) | folder.describe(state)
+    write_state(folder.path / moment_name(*now), state, progress._replace(run=described))
+    if keep_last is None or not hosts.is_leader():
         return
-    past = sorted(item for item in _checkpoints(folder).items() if item[0] <= now)
+    past = sorted(item for item in _checkpoints(folder.path).items() if item[0] <= now)
     # Should the newest be damaged, the run goes back to an earlier one, and to its best.
     recent = [moment[0] for moment, _ in past[-keep_last:]]
     best = {best_epoch([e for e in progress.history if e["epoch"] <= epoch]) for epoch in recent}
     for (epoch, position), path in past[:-keep_last]:
         if position or epoch not in best:
             storage.remove(path)
-
-
-def _moment(state: TrainState) -> tuple[int, int]:
-    return int(state.epoch), int(state.position)
-
-
-def _path(folder: Path, epoch: int, position: int) -> Path:
-    return folder / (f"epoch-{epoch:06d}" + (f"-batch-{position:09d}" if position else ""))
 
 
 def _checkpoints(folder: Path) -> dict[tuple[int, int], Path]:

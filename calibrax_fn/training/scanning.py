@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jaxtyping import Array, Bool, Integer, PyTree
 
 from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import AnyArray
 from calibrax_fn.geometry.reductions import mean_of
 from calibrax_fn.geometry.vectors import working_dtype
-from calibrax_fn.losses.calling import call_loss
 from calibrax_fn.losses.traits import traits_of
 from calibrax_fn.training.examples import take
 from calibrax_fn.training.layout import placed, within
@@ -48,16 +48,19 @@ def scan_batches(
     state: TrainState,
     pending: PyTree,
     schedule: Schedule,
-    inputs: PyTree,
-    labels: PyTree,
+    data: tuple[PyTree, PyTree],
     usable: Bool[Array, ""] | bool,
+    span: Integer[AnyArray, "2"] | None = None,
 ) -> tuple[TrainState, PyTree, Log]:
-    """Train on some or all of the batches of an epoch over `size` examples."""
-    optimizer, batch_size = recipe.optimizer, schedule.rows.shape[1]
+    """Train on the batches of a schedule, which is part or all of an epoch over `size` examples.
+
+    With a `span`, only on those from its start to before its end; the log is zero for the others.
+    One compiled program serves every span, so the host can take control as often as it likes.
+    """
+    optimizer, batch_size, (inputs, labels) = recipe.optimizer, schedule.rows.shape[1], data
     count = -(-size // batch_size)
-    if not traits_of(recipe.loss).masks:
-        recipe = recipe._replace(loss=_with_padding_cut(recipe.loss, last_mask(size, batch_size)))
-    gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe))
+    short = None if traits_of(recipe.loss).masks else last_mask(size, batch_size)
+    gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe, short=short))
 
     def step(carry: PyTree, batch: Schedule) -> tuple[PyTree, Log]:
         state, pending = placed(recipe.layout, carry)
@@ -86,24 +89,40 @@ def scan_batches(
         return jax.lax.cond(ends_group, update, lambda *same: same, state, pending), log
 
     with within(recipe.layout):
-        (state, pending), log = jax.lax.scan(step, (state, pending), schedule)
-        finished, position = jnp.divmod(schedule.number[-1].astype(state.position.dtype), count)
+        # XLA unrolls a scan of one step, and might round it another way than a loop.
+        if span is None or count == 1:
+            (state, pending), log = jax.lax.scan(step, (state, pending), schedule)
+        else:
+            (state, pending), log = _scan_span(step, (state, pending), schedule, span)
+        last = schedule.number[-1 if span is None else span[1] - 1]
+        finished, position = jnp.divmod(last.astype(state.position.dtype), count)
         state = dataclasses.replace(state, epoch=state.epoch + finished, position=position)
         return placed(recipe.layout, (state, pending, log))
 
 
+def _scan_span(
+    step: Callable[[PyTree, Schedule], tuple[PyTree, Log]],
+    carry: PyTree,
+    schedule: Schedule,
+    span: Integer[AnyArray, "2"],
+) -> tuple[PyTree, Log]:
+    """`lax.scan` between bounds that are traced."""
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        carry, log = jax.lax.scan(step, carry, take(schedule, slice(*span.tolist())))
+        around = int(span[0]), len(schedule.number) - int(span[1])
+        return carry, jax.tree.map(lambda x: jnp.pad(x, [around] + [(0, 0)] * (x.ndim - 1)), log)
+    # The loop needs the log's shapes beforehand, and the step is traced only once for both.
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)(carry, take(schedule, span[0]))
+    blank = jax.tree.map(lambda x: jnp.zeros(schedule.number.shape + x.shape, x.dtype), shapes[1])
+
+    def trip(index: Array, both: PyTree) -> PyTree:
+        results = core.jaxpr_as_fun(traced)(*jax.tree.leaves((both[0], take(schedule, index))))
+        carry, entry = jax.tree.structure(shapes).unflatten(results)
+        return carry, jax.tree.map(lambda column, x: column.at[index].set(x), both[1], entry)
+
+    return jax.lax.fori_loop(span[0], span[1], trip, (carry, blank))
+
+
 def last_mask(size: int, batch_size: int) -> Bool[np.ndarray, "batch"]:
+    """The rows of an epoch's last batch that are not padding."""
     return np.arange(batch_size) <= (size - 1) % batch_size
-
-
-def _with_padding_cut(
-    loss: Callable[..., Any], last: Bool[np.ndarray, "batch"]
-) -> Callable[..., Any]:
-    """Give `where` to a loss that has none, for the two masks whose shapes are known beforehand."""
-
-    def masked(*arguments: Any, where: Bool[Array, "batch"], has_aux: bool) -> PyTree:
-        whole, short = (functools.partial(call_loss, loss, *arguments, m) for m in (None, last))
-        value, aux = whole() if last.all() else jax.lax.cond(where.all(), whole, short)
-        return value * jnp.where(where.all() | (where == last).all(), 1, jnp.nan), aux
-
-    return masked

@@ -1,19 +1,18 @@
 """Everything that the rest of a run depends on, as one pytree of arrays."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Integer, PyTree
 
 from calibrax_fn._contract.types import Key, typechecked
 from calibrax_fn.losses.freezing import trainable_mask, unfreeze
 from calibrax_fn.training.equinox_models import apply_equinox, needs_state
-
-Optimizer = optax.GradientTransformation | optax.MultiSteps
+from calibrax_fn.training.optimizers import Optimizer, init_remainders, widened
 
 
 class _Static(eqx.Module):
@@ -33,6 +32,7 @@ class TrainState(eqx.Module):
         step: Optimiser updates made.
         position: Batches done of the epoch under way: 0, except in a checkpoint from part-way.
         order_key: The key that this epoch's batches were drawn with.
+        remainders: For trained weights in bfloat16, the part of their value that it cannot hold.
     """
 
     model: Any
@@ -45,6 +45,7 @@ class TrainState(eqx.Module):
     position: Integer[Array, ""]
     order_key: Key
     apply: Callable[..., Any] = eqx.field(static=True)
+    remainders: Any = None
 
 
 @typechecked
@@ -79,20 +80,40 @@ def init_train_state(
             "`eqx.nn.make_with_state`, and pass the state as `model_state`."
         )
     model, model_state, loss_params = packed((model, model_state, loss_params))
-    opt_state = packed(
-        jax.tree.map(jnp.asarray, optimizer.init(split_params(model, loss_params)[0]))
-    )
-    return TrainState(
+    blank = TrainState(
         model=model,
         model_state=model_state,
         loss_params=loss_params,
-        opt_state=opt_state,
+        opt_state=None,
         key=jnp.asarray(key),
         epoch=jnp.zeros((), jnp.int32),
         step=jnp.zeros((), jnp.int32),
         position=jnp.zeros((), jnp.int32),
         order_key=jax.random.fold_in(key, 0),
         apply=apply or apply_equinox,
+    )
+    return restart(blank, optimizer)
+
+
+@typechecked
+def restart(state: TrainState, optimizer: Optimizer) -> TrainState:
+    """The start of a new run from a state's weights: epoch 0, and a fresh optimiser and schedule.
+
+    The model, its statistics, the loss's parameters and the key stay as they are.
+
+    >>> optimizer, key = optax.adam(0.1), jax.random.key(0)
+    >>> state = cfn.init_train_state(eqx.nn.Linear(4, 2, key=key), None, optimizer, key=key)
+    >>> train_epoch = cfn.make_train_epoch(cfn.supcon_loss, optimizer, 4)
+    >>> trained, _ = train_epoch(state, jnp.eye(4), jnp.arange(4) % 2)
+    >>> int(trained.epoch), int(cfn.restart(trained, optax.adam(0.01)).epoch)
+    (1, 0)
+    """
+    trained = split_params(state.model, state.loss_params)[0]
+    return dataclasses.replace(
+        state,
+        opt_state=packed(jax.tree.map(jnp.asarray, optimizer.init(widened(trained)))),
+        remainders=init_remainders(trained),
+        **{name: jnp.zeros_like(getattr(state, name)) for name in ("epoch", "step", "position")},
     )
 
 

@@ -9,23 +9,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Bool, PyTree
 
-from calibrax_fn._contract.options import is_traced, size
+from calibrax_fn._contract.options import is_traced, nan_unless, size
 from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import Size, Where, typechecked
-from calibrax_fn.losses.calling import NEW_PARAMS, call_loss
-from calibrax_fn.losses.freezing import frozen_leaves, frozen_parts, trainable_mask
-from calibrax_fn.losses.memory_bank import banks_in
+from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, finite_where_masked
+from calibrax_fn.losses.freezing import roles
 from calibrax_fn.losses.traits import traits_of
 from calibrax_fn.training.data_checks import check_labels
-from calibrax_fn.training.examples import example_count
+from calibrax_fn.training.examples import as_examples
 from calibrax_fn.training.forward import forward
 from calibrax_fn.training.layout import Layout, check_tables, make_layout, placed, within
+from calibrax_fn.training.loss_state import carried, check_updates
 from calibrax_fn.training.mixed_precision import check_compute_dtype
+from calibrax_fn.training.optimizers import Optimizer, check_optimizer, check_weights, updated
 from calibrax_fn.training.rewriting import with_fast_kernels
-from calibrax_fn.training.state import Optimizer, TrainState, packed, split_params
+from calibrax_fn.training.state import TrainState, packed, split_params, unpacked
 
 Log: TypeAlias = dict[str, Array]
 Augment: TypeAlias = Callable[[Any, Any], Any]
@@ -88,6 +88,8 @@ def make_train_step(
     ) -> tuple[TrainState, Log]:
         mask = where if fixed is None else np.array(fixed)
         with within(layout):
+            if mask is not None:
+                inputs = jax.tree.map(lambda rows: finite_where_masked(rows, mask), inputs)
             gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe, where=mask))
             state, gradient, log = gradient_of(state, inputs, labels)
             state = apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"])
@@ -97,7 +99,7 @@ def make_train_step(
     def step(
         state: TrainState, inputs: Any, labels: Any, *, where: Where = None
     ) -> tuple[TrainState, Log]:
-        example_count(inputs, labels)
+        inputs, labels, _ = as_examples(inputs, labels)
         check_labels(loss, state, inputs, labels, where)
         check_tables(layout, state.loss_params)
         state = placed(layout, state)
@@ -116,12 +118,18 @@ def batch_gradient(
     labels: PyTree,
     where: Where,
     usable: Bool[Array, ""] | bool = True,
+    short: Bool[np.ndarray, "batch"] | None = None,
 ) -> tuple[TrainState, PyTree, Log]:
-    """The state with its key and its untrained parts moved on, the gradient, and the log."""
+    """The state with its key and its untrained parts moved on, the gradient, and the log.
+
+    `short` is the mask of an epoch's last batch, for a loss that takes no traced `where`.
+    """
     key, augment_key, model_key, loss_key = jax.random.split(state.key, 4)
     inputs = split_along(inputs, 0)
     inputs = inputs if recipe.augment is None else recipe.augment(inputs, augment_key)
     trained, held = split_params(state.model, state.loss_params)
+    check_optimizer(state.opt_state)
+    check_weights(trained, state.remainders)
 
     def objective(trained: PyTree) -> tuple[Array, PyTree]:
         params = eqx.combine(trained, held)
@@ -134,46 +142,65 @@ def batch_gradient(
             compute_dtype=recipe.compute_dtype,
             micro_batch_size=recipe.micro_batch_size,
         )
-        value, aux = call_loss(recipe.loss, params["loss"], emb, labels, loss_key, where)
-        if value.ndim:
-            raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
-        new_params = aux.pop(NEW_PARAMS, state.loss_params)
-        _check_banks_advance(state.loss_params, new_params)
-        return value * jnp.where(usable, 1, jnp.nan), (*packed((model_state, new_params)), aux)
+        score = functools.partial(_loss_of, recipe.loss, params["loss"], emb, labels, loss_key)
+        value, said = score(where) if short is None else _whole_or_short(score, where, short)
+        return value * nan_unless(usable, value.dtype), (packed(model_state), *said)
 
-    (value, (model_state, new_params, aux)), gradient = jax.value_and_grad(objective, has_aux=True)(
-        trained
-    )
+    (value, (model_state, loss_params, aux)), gradient = jax.value_and_grad(
+        objective, has_aux=True
+    )(trained)
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, gradient))]).all()
-    renewable = [not flag for flag in frozen_leaves(state.model_state)]
+    _check_constants(state.model_state, model_state)
+    mutable = [not role.frozen for role in roles(state.model_state)]
     state = dataclasses.replace(
         state,
         key=key,
-        model_state=_renew(finite, model_state, state.model_state, renewable),
-        loss_params=_renew(finite, new_params, state.loss_params, _loss_state(state.loss_params)),
+        model_state=_renew(finite, model_state, state.model_state, mutable),
+        loss_params=_renew(finite, loss_params, state.loss_params, carried(state.loss_params)),
     )
-    metrics = {f"loss/{name}": jnp.asarray(metric) for name, metric in aux.items()}
+    metrics = {f"loss/{name}": metric for name, metric in aux.items()}
     return state, gradient, {"loss": value, "skipped": ~finite, **metrics}
 
 
-def _in_frozen_banks(loss_params: PyTree) -> set[int]:
-    return set(map(id, jax.tree.leaves(banks_in(frozen_parts(loss_params)))))
+def _loss_of(
+    loss: Callable[..., Any], params: PyTree, emb: PyTree, labels: PyTree, key: Any, where: Where
+) -> tuple[Array, tuple[PyTree, Log]]:
+    """The loss, its parameters with their new state, and its metrics."""
+    value, aux = call_loss(loss, params, emb, labels, key, where)
+    if value.ndim:
+        raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
+
+    def update(params: PyTree) -> PyTree:
+        return call_loss(loss, params, emb, labels, key, where)[1].get(NEW_PARAMS, params)
+
+    # The check traces the loss, which is not what someone who has switched `jit` off wants to see.
+    has_state = NEW_PARAMS in aux or any(role.state for role in roles(params))
+    if has_state and not jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        check_updates(params, update)
+    new_params = packed(aux.pop(NEW_PARAMS, params))
+    return value, (new_params, jax.tree.map(jnp.asarray, aux))
 
 
-def _loss_state(loss_params: PyTree) -> list[bool]:
-    """For each leaf, whether a loss may renew it: if it is not trained, nor in a frozen bank."""
-    held = _in_frozen_banks(loss_params)
-    flags = zip(*map(jax.tree.leaves, (loss_params, trainable_mask(loss_params))), strict=True)
-    return [not trained and id(leaf) not in held for leaf, trained in flags]
+def _whole_or_short(
+    score: Callable[[Where], PyTree], where: Any, short: Bool[np.ndarray, "batch"]
+) -> PyTree:
+    """Mask a loss that has no `where`, with one of the two masks that are known beforehand."""
+    branches = [functools.partial(score, mask) for mask in (None, short)]
+    value, said = branches[0]() if short.all() else jax.lax.cond(where.all(), *branches)
+    return value * nan_unless(where.all() | (where == short).all(), value.dtype), said
 
 
-def _check_banks_advance(old: PyTree, new: PyTree) -> None:
-    for before, after in zip(banks_in(old), banks_in(new), strict=True):
-        if after.batches is before.batches and id(before.batches) not in _in_frozen_banks(old):
-            raise ValueError(
-                "The loss did not return its memory bank, so the bank would never fill. A function "
-                "around `memory_bank_loss` must declare `has_aux`, and pass `aux` on."
-            )
+def _check_constants(old: PyTree, new: PyTree) -> None:
+    """Refuse a model's state in which a Python number changes, for it is not carried on."""
+    before, after = (
+        [leaf for leaf in jax.tree.leaves(unpacked(tree)) if not eqx.is_array(leaf)]
+        for tree in (old, new)
+    )
+    if before != after:
+        raise ValueError(
+            f"Only the arrays in `model_state` can change, but its other leaves {before} became "
+            f"{after}. Start such a value as an array, as in `jnp.array(0)`."
+        )
 
 
 def apply_gradient(
@@ -181,35 +208,35 @@ def apply_gradient(
     state: TrainState,
     gradient: PyTree,
     value: Array,
-    go: Bool[Array, ""],
+    should_update: Bool[Array, ""],
 ) -> TrainState:
-    """The state after one update if `go`, else as it was."""
-    update = optax.with_extra_args_support(optimizer).update  # pyright: ignore[reportArgumentType]
+    """The state after one update, or as it was."""
     trained, held = split_params(state.model, state.loss_params)
 
-    def updated(trained: PyTree, opt_state: PyTree) -> PyTree:
-        updates, new_state = update(gradient, opt_state, trained, value=value)
-        return _renew(
-            True, (optax.apply_updates(trained, updates), new_state), (trained, opt_state)
-        )
+    def update(before: PyTree) -> PyTree:
+        return _renew(True, updated(optimizer, gradient, value, before), before)
 
     # A branch lets XLA update in place, where a select would make it copy every array.
-    before = varying_like((trained, state.opt_state), (gradient, go))
-    trained, opt_state = jax.lax.cond(go, updated, lambda *same: same, *before)
+    before = varying_like((trained, state.remainders, state.opt_state), (gradient, should_update))
+    trained, remainders, opt_state = jax.lax.cond(should_update, update, lambda same: same, before)
     params = packed(eqx.combine(trained, held))
     return dataclasses.replace(
         state,
         model=params["model"],
         loss_params=params["loss"],
         opt_state=opt_state,
-        step=state.step + go.astype(state.step.dtype),
+        remainders=remainders,
+        step=state.step + should_update.astype(state.step.dtype),
     )
 
 
 def _renew(
-    go: Bool[Array, ""] | bool, new: PyTree, old: PyTree, open_: list[bool] | None = None
+    should_update: Bool[Array, ""] | bool,
+    new: PyTree,
+    old: PyTree,
+    mutable: list[bool] | None = None,
 ) -> PyTree:
-    """`old`, with the leaves that are open to change taken from `new` if `go`. Dtypes stay."""
+    """`old`, with its mutable leaves taken from `new` if it should be updated. Dtypes stay."""
     leaves, structure = jax.tree.flatten(old)
     fresh = [jnp.asarray(leaf) for leaf in jax.tree.leaves(new)]
     if [x.shape for x in fresh] != [x.shape for x in leaves]:
@@ -218,6 +245,6 @@ def _renew(
             f"became {[x.shape for x in fresh]}."
         )
     return structure.unflatten(
-        jnp.where(go, a.astype(b.dtype), b) if changes and a is not b else b
-        for a, b, changes in zip(fresh, leaves, open_ or [True] * len(leaves), strict=True)
+        jnp.where(should_update, a.astype(b.dtype), b) if changes and a is not b else b
+        for a, b, changes in zip(fresh, leaves, mutable or [True] * len(leaves), strict=True)
     )

@@ -2,30 +2,30 @@
 
 Orbax writes the arrays into a subfolder with a fresh name. A manifest names that subfolder and
 holds the digest of each file in it, so renaming the manifest into place is the one step that
-commits a save. docs/checkpoints.md describes the format.
+commits a save. That happens only once the arrays have been read back. docs/checkpoints.md describes the format.
 """
 
+import contextlib
+import glob
 import hashlib
 import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calibrax_fn.training.hosts import agreed, is_leader, wait_for_all
+from calibrax_fn.training import hosts
+from calibrax_fn.training.folders import CheckpointError, check_writable, locked, sync
 
 FORMAT_VERSION = 1
 MANIFEST = "calibrax_fn.json"
 _OURS = re.compile(r"arrays-[0-9a-f]{32}(\.orbax-checkpoint-tmp.*)?|calibrax_fn\.json(\.partial)?")
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, is not one, or does not fit the state it should go into."""
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -35,33 +35,68 @@ class DamagedCheckpointError(CheckpointError):
 def write(path: Path, arrays: dict[str, Any], record: dict[str, Any]) -> None:
     """Store `arrays` and a JSON `record`. Whatever goes wrong, the old checkpoint stays whole.
 
-    With several processes, all call this. Each writes its shards, and the first commits.
+    With several processes, all call this. Each writes its shards and reads them back, and the
+    first commits.
     """
-    if path.exists() and not _is_ours(path):
-        raise CheckpointError(f"{path} exists and is not a checkpoint, so it is left alone.")
-    # A first save is built out of sight, so that `path` never exists half-written.
-    folder = path if path.exists() else path.with_name(f".{path.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    name = f"arrays-{agreed(uuid.uuid4().bytes).hex()}"
-    staged = folder / f"{MANIFEST}.partial"
+    check_path(path)
+    with hosts.together():
+        if path.exists() and not _is_ours(path):
+            raise CheckpointError(f"{path} exists and is not a checkpoint, so it is left alone.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(path.with_name(f".{path.name}.lock"), path):
+        # A first save is built out of sight, so that `path` never exists half-written.
+        folder = path if path.exists() else path.with_name(f".{path.name}.partial")
+        name = f"arrays-{hosts.agreed(uuid.uuid4().bytes).hex()}"
+        staged = folder / f"{MANIFEST}.partial"
+        try:
+            check_writable(folder)
+            _write_arrays(folder / name, arrays)
+            with hosts.together():
+                _prove(folder / name, arrays)
+                if hosts.is_leader():
+                    _stage_manifest(staged, name, record)
+        except BaseException:
+            if hosts.is_leader() and folder == path:
+                _sweep(folder, lambda entry: entry.startswith(name) or entry == staged.name)
+            elif hosts.is_leader() and folder.exists():
+                remove(folder)
+            raise
+        with hosts.together():
+            if hosts.is_leader():
+                _commit(staged, name, path)
+
+
+def check_path(path: Path) -> None:
+    """Refuse a path that Orbax would take for another."""
+    for part in ["**", "\\"] if os.name == "posix" else ["**"]:
+        if part in str(path):
+            raise CheckpointError(
+                f"Checkpoints cannot be stored under a path that holds {part}, as {path} does: "
+                "choose another folder."
+            )
+
+
+def _write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
+    # Orbax takes the path for a pattern when it merges its database, so `[64, 32]` matches nothing.
+    _orbax().PyTreeCheckpointer(use_ocdbt=not glob.has_magic(str(folder))).save(folder, arrays)
+
+
+def _prove(folder: Path, arrays: dict[str, Any]) -> None:
+    """Read the arrays back as a later run would, and compare their bytes."""
+
+    def local_bytes(array: Any) -> list[np.ndarray]:
+        shards = getattr(array, "addressable_shards", None)
+        parts = [array] if shards is None else [shard.data for shard in shards]
+        return [np.ascontiguousarray(part).view(np.uint8) for part in parts]
+
+    failure = f"The checkpoint just written to {folder.parent} does not read back, and is dropped"
     try:
-        _orbax().PyTreeCheckpointer().save(folder / name, arrays)
-        if is_leader():
-            _stage_manifest(staged, name, record)
-    except BaseException:
-        if is_leader() and folder == path:
-            _sweep(folder, lambda entry: entry.startswith(name) or entry == staged.name)
-        elif is_leader():
-            remove(folder)
-        raise
-    if is_leader():
-        staged.replace(folder / MANIFEST)
-        _sync(folder)
-        _sweep(folder, lambda entry: entry not in (name, MANIFEST))
-        if folder != path:
-            folder.rename(path)
-            _sync(path.parent)
-    wait_for_all()
+        read = read_arrays(folder, {k: getattr(v, "sharding", None) for k, v in arrays.items()})
+    except Exception as error:
+        raise CheckpointError(f"{failure}: {error}") from error
+    for name, array in arrays.items():
+        if not all(map(np.array_equal, local_bytes(read[name]), local_bytes(array))):
+            raise CheckpointError(f"{failure}: array {name} has other values.")
 
 
 def _stage_manifest(staged: Path, name: str, record: dict[str, Any]) -> None:
@@ -73,31 +108,44 @@ def _stage_manifest(staged: Path, name: str, record: dict[str, Any]) -> None:
     digests = {f.relative_to(folder).as_posix(): _file_digest(f) for f in entries if f.is_file()}
     content = record | {"format_version": FORMAT_VERSION, "arrays": name, "files": digests}
     staged.write_text(json.dumps(content | {"digest": _digest(content)}, indent=1))
-    _sync(staged, *entries, folder / name)
+    sync(staged, *entries, folder / name)
+    _read_manifest(staged)
+
+
+def _commit(staged: Path, name: str, path: Path) -> None:
+    folder = staged.parent
+    staged.replace(folder / MANIFEST)
+    sync(folder)
+    _sweep(folder, lambda entry: entry not in (name, MANIFEST))
+    if folder != path:
+        folder.rename(path)
+        sync(path.parent)
 
 
 def read_record(path: Path) -> dict[str, Any]:
     """The manifest, checked against its own digest."""
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
-    try:
-        content = json.loads((path / MANIFEST).read_bytes())
-        intact = content.pop("digest") == _digest(content)
-    except (FileNotFoundError, NotADirectoryError):
+    if not (path / MANIFEST).exists():
         raise DamagedCheckpointError(
             f"{path} is not a whole checkpoint: it has no {MANIFEST}. For a folder that `fit` "
             "wrote, use `latest_checkpoint` or `best_checkpoint`."
-        ) from None
-    except (ValueError, KeyError, AttributeError, TypeError):
-        content, intact = {}, False
-    if not intact:
-        raise DamagedCheckpointError(f"The checkpoint is damaged: {path / MANIFEST} has changed.")
+        )
+    content = _read_manifest(path / MANIFEST)
     if content["format_version"] > FORMAT_VERSION:
         raise CheckpointError(
             f"{path} has format version {content['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}: upgrade calibrax-fn."
         )
     return content
+
+
+def _read_manifest(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError):
+        content = json.loads(file.read_bytes())
+        if content.pop("digest") == _digest(content):
+            return content
+    raise DamagedCheckpointError(f"The checkpoint is damaged: {file} has changed.")
 
 
 def verify(path: Path) -> dict[str, Any]:
@@ -111,8 +159,8 @@ def verify(path: Path) -> dict[str, Any]:
     return record
 
 
-def read_arrays(path: Path, record: dict[str, Any], shardings: dict[str, Any]) -> dict[str, Any]:
-    """Some arrays of a checkpoint that `verify` has passed: so sharded or, for `None`, as NumPy."""
+def read_arrays(folder: Path, shardings: dict[str, Any]) -> dict[str, Any]:
+    """Some of the arrays in a checkpoint's subfolder: so sharded or, for `None`, as NumPy."""
     ocp = _orbax()
     if not shardings:
         return {}
@@ -121,7 +169,26 @@ def read_arrays(path: Path, record: dict[str, Any], shardings: dict[str, Any]) -
         for name, sharding in shardings.items()
     }
     wanted = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), how, partial_restore=True)
-    return ocp.PyTreeCheckpointer().restore(path / record["arrays"], args=wanted)
+    return ocp.PyTreeCheckpointer().restore(folder, args=wanted)
+
+
+@contextlib.contextmanager
+def readable(folder: Path) -> Iterator[Path]:
+    """A checkpoint's subfolder, or a repaired copy if its database was never merged.
+
+    Releases 0.1 and 0.2 stored such folders under paths with brackets. One process's part of a
+    database is a whole database itself.
+    """
+    parts = list(folder.glob("ocdbt.process_*"))
+    if len(parts) != 1 or (folder / "manifest.ocdbt").exists():
+        check_path(folder)
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for source in (folder, parts[0]):
+            without_parts = shutil.ignore_patterns(parts[0].name)
+            shutil.copytree(source, copy, ignore=without_parts, dirs_exist_ok=True)
+        yield Path(copy)
 
 
 def remove(path: Path) -> None:
@@ -157,15 +224,3 @@ def _digest(content: dict[str, Any]) -> str:
 def _file_digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _sync(*paths: Path) -> None:
-    """Wait until files and folders are on the disk, so that a power cut cannot reorder a save."""
-    if os.name != "posix":
-        return
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -11,6 +11,7 @@ from jaxtyping import Integer, PyTree
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.labels import fits_jax
+from calibrax_fn._contract.positional import by_position
 from calibrax_fn._contract.types import Size, typechecked
 
 
@@ -39,7 +40,7 @@ def stream(
 
     Args:
         source: `source[i]` is example `i`: an array or a pytree of arrays, always of one shape. Or
-            a pytree of NumPy arrays, with one example per row.
+            a pytree of arrays, columns or data frames, with one example per row.
         num_workers: Threads that each load a chunk. With more than one, the source must be safe to
             read from several at once. With 0 the caller's thread loads.
         transform: Applied to each example as it is loaded; for example `lambda item: item[0]`, for
@@ -51,6 +52,7 @@ def stream(
     >>> cfn.embed(state, cfn.stream(range(1000), transform=lambda i: np.full(3, i / 10))).shape
     (1000, 2)
     """
+    source = _by_position(source)
     if _is_columns(source):
         sizes = {len(leaf) for leaf in jax.tree.leaves(source)}
         if len(sizes) > 1:
@@ -65,13 +67,19 @@ def stream(
 
 
 def streamed_if_needed(inputs: Any) -> Any:
-    """A `Stream` for inputs that are not arrays in memory, and otherwise the inputs."""
+    """A `Stream` for inputs that are not in memory, and otherwise arrays."""
     if isinstance(inputs, Stream):
         return inputs
+    inputs = jax.tree.map(by_position, inputs)
     leaves = jax.tree.leaves(inputs)
     single = len(leaves) == 1 and leaves[0] is inputs
     source = single and not eqx.is_array(inputs) and _is_indexed(inputs)
     return stream(inputs) if source or any(isinstance(x, np.memmap) for x in leaves) else inputs
+
+
+def _by_position(source: Any) -> Any:
+    """A list is one of examples, which may be millions, and is left as it is."""
+    return source if isinstance(source, list) else jax.tree.map(by_position, source)
 
 
 def _is_indexed(source: Any) -> bool:
@@ -88,13 +96,18 @@ def _is_columns(source: Any) -> bool:
     return bool(leaves) and all(eqx.is_array(leaf) and leaf.ndim for leaf in leaves)
 
 
+def whole_columns(data: Stream) -> PyTree:
+    """All the examples as arrays, if the source has them so. Otherwise `None`."""
+    return data.source if data.transform is None and _is_columns(data.source) else None
+
+
 def load(data: Stream, rows: Integer[np.ndarray, "*rows"]) -> PyTree:
     """The examples at `rows`, as NumPy arrays whose leading axes are those of `rows`."""
-    columns = _is_columns(data.source)
-    if columns and data.transform is None:
+    if whole_columns(data) is not None:
         loaded = jax.tree.map(lambda leaf: leaf.take(rows, 0), data.source)
+        _check_numbers(loaded, int(rows.flat[0]), loaded)
     else:
-        loaded = _one_by_one(data, rows, columns)
+        loaded = _one_by_one(data, rows, _is_columns(data.source))
     if not all(fits_jax(leaf) for leaf in jax.tree.leaves(loaded) if leaf.dtype.kind in "iu"):
         raise ValueError("The source has integers that do not fit in JAX's 32 bits.")
     return loaded
@@ -124,15 +137,19 @@ def _example(data: Stream, index: int, columns: bool) -> PyTree:
     try:
         item = jax.tree.map(lambda x: x[index], data.source) if columns else data.source[index]
         item = item if data.transform is None else data.transform(item)
-        example = jax.tree.map(np.asarray, item, is_leaf=is_vector)
+        example = jax.tree.map(lambda x: np.asarray(by_position(x)), item, is_leaf=is_vector)
     except Exception as error:
         raise RuntimeError(f"Example {index} could not be loaded: {error!r}") from error
+    _check_numbers(example, index, item)
+    return example
+
+
+def _check_numbers(example: PyTree, index: int, item: Any) -> None:
     leaves = jax.tree.leaves(example)
     if not leaves or any(leaf.dtype.kind in "OSU" for leaf in leaves):
         raise TypeError(
             f"Example {index} must be numbers, but is {item!r:.80}: pass a `transform`."
         )
-    return example
 
 
 def _outline(example: PyTree) -> PyTree:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from calibrax_fn._contract.options import CHECKS
-from calibrax_fn._contract.positional import by_position
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.evaluation.comparison import arrange
 from calibrax_fn.evaluation.identities import Names
@@ -19,9 +18,9 @@ from calibrax_fn.evaluation.scoring import check_sides
 from calibrax_fn.evaluation.verification import check_measurable, is_global_metric, pooled_metrics
 from calibrax_fn.geometry.distances import keeps_lengths
 from calibrax_fn.training.embedding import embed
-from calibrax_fn.training.examples import example_count, fetch
+from calibrax_fn.training.examples import as_examples, fetch
 from calibrax_fn.training.state import TrainState
-from calibrax_fn.training.streams import Stream, streamed_if_needed
+from calibrax_fn.training.streams import Stream
 
 _EXAMPLES_LOADED = 8
 
@@ -68,8 +67,8 @@ def validation_callback(
     CHECKS["distance"]("distance", distance)
     if (gallery_inputs is None) != (gallery_labels is None):
         raise ValueError("Give both `gallery_inputs` and `gallery_labels`, or neither.")
-    given = [streamed_if_needed(by_position(x)) for x in (inputs, gallery_inputs) if x is not None]
-    queries, items = example_count(given[0]), example_count(given[1]) if given[1:] else None
+    given = [as_examples(x).inputs for x in (inputs, gallery_inputs) if x is not None]
+    queries, items = as_examples(given[0]).size, as_examples(given[1]).size if given[1:] else None
     pairing = pair_up(queries, labels, items, gallery_labels, query_groups, gallery_groups)
     rows = None if items is None else _comparable_rows(*given)
     if rows is not None:
@@ -112,7 +111,7 @@ def _comparable_rows(first: Any, second: Any) -> list[np.ndarray] | None:
         if numbers and [x.shape[1:] for x in sides[0]] == [x.shape[1:] for x in sides[1]]:
             columns = [[np.asarray(x).reshape(len(x), -1) for x in side] for side in sides]
             return [xs[0] if len(xs) == 1 else np.hstack(xs, dtype="f4") for xs in columns]
-    if (count := example_count(first)) != example_count(second):
+    if (count := as_examples(first).size) != as_examples(second).size:
         return None
     some = np.linspace(0, count - 1, _EXAMPLES_LOADED, dtype=int)
     loaded = [jax.tree.leaves(fetch(side, some)) for side in (first, second)]

@@ -1,0 +1,98 @@
+"""An epoch a few batches at a time, so that the host can load data, show progress, save or stop.
+
+Where the epoch is cut has no effect on its bits: one compiled loop runs every chunk.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Integer, PyTree
+
+from calibrax_fn._threads import in_threads
+from calibrax_fn.training import hosts
+from calibrax_fn.training.examples import Examples
+from calibrax_fn.training.layout import from_local_columns, local_columns, placed
+from calibrax_fn.training.plan import Plan, draw_batches
+from calibrax_fn.training.scanning import Schedule, nothing_pending
+from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.streams import Stream, batches_per_chunk, load
+
+# Ctrl-C waits for the end of a chunk.
+_SECONDS = 1.0
+
+
+class Chunk(NamedTuple):
+    """The outcome of some batches. The next chunk uses up its state."""
+
+    state: TrainState
+    log: dict[str, np.ndarray]
+    rows: Integer[np.ndarray, "batches batch"]
+    done: int  # Batches of the epoch so far.
+    pace: int  # How many batches take about a second.
+
+
+def in_chunks(
+    plan: Plan, state: TrainState, examples: Examples, every: int | None = None, pace: int = 1
+) -> Iterator[Chunk]:
+    """The rest of the state's epoch. A chunk ends at each multiple of `every` batches."""
+    layout, streamed = plan.recipe.layout, isinstance(examples.inputs, Stream)
+    state, batches = draw_batches(plan, state, examples)
+    indices, masks, usable = map(np.asarray, (batches.indices, batches.mask, batches.feasible))
+    done, count = int(state.position), len(indices)
+    if done >= count:
+        raise ValueError(f"The state is {done} batches into an epoch, but one has only {count}.")
+    data = None if streamed else examples.inputs, examples.labels
+    data = jax.tree.map(jnp.asarray, placed(layout, data))
+    state, pending = placed(layout, _copied((state, nothing_pending(state, plan.group))))
+    for first, schedule in _schedules(plan, examples.inputs, indices, masks, done):
+        while done < min(first + len(schedule.number), count):
+            due = count if every is None else done + every - done % every
+            stop = min(done + pace, due, first + len(schedule.number), count)
+            span, began = np.array([done - first, stop - first], np.int32), time.perf_counter()
+            state, pending, log = plan.scan(
+                examples.size, state, pending, schedule, data, usable, span
+            )
+            log = {name: np.asarray(column)[slice(*span)] for name, column in log.items()}
+            rate = (stop - done) / (time.perf_counter() - began)
+            pace = hosts.agreed_number(min(max(int(rate * _SECONDS), 1), count))
+            rows, done = indices[done:stop], stop
+            yield Chunk(state, log, rows, done, pace)
+
+
+@jax.jit
+def _copied(tree: PyTree) -> PyTree:
+    """Buffers of our own to update in place, so that the caller's stay valid."""
+    return jax.tree.map(jnp.copy, tree)
+
+
+def _schedules(
+    plan: Plan,
+    inputs: PyTree,
+    indices: Integer[np.ndarray, "batches batch"],
+    masks: Bool[np.ndarray, "batches batch"],
+    done: int,
+) -> Iterator[tuple[int, Schedule]]:
+    """Schedules of one length, each with the place of its first batch in the epoch."""
+    count, layout = len(indices), plan.recipe.layout
+    if not isinstance(inputs, Stream):
+        yield 0, Schedule(np.arange(count) + 1, indices, masks)
+        return
+    length = min(batches_per_chunk(inputs, plan.batch_size), count)
+    columns, starts = local_columns(layout, plan.batch_size), range(done, count, length)
+
+    def read(first: int) -> PyTree:
+        loaded = load(inputs, indices[first : first + length, columns])
+        return jax.tree.map(lambda x: x if len(x) == length else _padded(x, length), loaded)
+
+    for first, local in zip(starts, in_threads(read, starts, inputs.num_workers), strict=True):
+        at = np.minimum(first + np.arange(length), count - 1)
+        loaded = from_local_columns(layout, local, plan.batch_size)
+        yield first, Schedule(at + 1, indices[at], masks[at], loaded)
+
+
+def _padded(batches: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(batches, [(0, length - len(batches))] + [(0, 0)] * (batches.ndim - 1))

@@ -1,0 +1,59 @@
+"""Everything that `fit` can find out about a run before its first step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from calibrax_fn._contract.facts import attempt
+from calibrax_fn.geometry.distances import keeps_lengths
+from calibrax_fn.training.data_checks import check_batches, check_finite, check_labels
+from calibrax_fn.training.examples import Examples, fetch, take
+from calibrax_fn.training.layout import apart, placed
+from calibrax_fn.training.optimizers import check_optimizer
+from calibrax_fn.training.plan import Found, draw_batches, find_plan
+from calibrax_fn.training.probes import loss_facts
+from calibrax_fn.training.state import TrainState
+from calibrax_fn.training.streams import Stream
+
+
+class Checked(NamedTuple):
+    """The state and the data, on their devices once and for all, and what is known of the epoch."""
+
+    state: TrainState
+    examples: Examples
+    found: Found
+    metrics: list[str] | None  # What an epoch reports, if that is known.
+
+
+def preflight(train_epoch: Callable[..., Any], state: TrainState, examples: Examples) -> Checked:
+    """Refuse what would fail or be wrong, and warn of batches that teach nothing."""
+    streamed = isinstance(examples.inputs, Stream)
+    in_memory = jax.device_put((None if streamed else examples.inputs, examples.labels))
+    check_finite(*in_memory)
+    found, metrics = find_plan(train_epoch, state, examples), None
+    if (plan := found.plan) is not None:
+        check_optimizer(state.opt_state)
+        with apart(plan.recipe.layout, state):
+            batches = draw_batches(plan, state, found.examples)[1]
+            state, in_memory = placed(plan.recipe.layout, (state, in_memory))
+            inputs, labels, _ = found.examples
+            check_labels(plan.recipe.loss, state, inputs, labels)
+            batch = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(
+                    (plan.batch_size, *x.shape[1:]), jax.typeof(x).dtype
+                ),
+                (fetch(inputs, np.zeros(1, int)), take(labels, slice(1))),
+            )
+            # Someone who has switched `jit` off expects their code to see no tracers.
+            tracing = not jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+            traced = attempt(lambda: loss_facts(plan.recipe, state, *batch)) if tracing else None
+        facts, names = traced or ([], [])
+        check_batches(facts, batches, labels)
+        if traced and found.bare:
+            metrics = ["epoch", "loss", "skipped", *(f"loss/{name}" for name in names)]
+        measures = [fact["distance"] for fact in facts if fact.get("distance")]
+        found = found._replace(keeps_lengths=any(map(keeps_lengths, measures)))
+    inputs = examples.inputs if streamed else in_memory[0]
+    return Checked(state, Examples(inputs, in_memory[1], examples.size), found, metrics)
