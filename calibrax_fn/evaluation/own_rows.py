@@ -9,9 +9,10 @@ for significantly more. A fixed sample of rows is looked up, so the cost is line
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Integer, Real
+from jaxtyping import Bool, Float, Integer, Real
 
 from calibrax_fn._contract.types import AnyArray
 
@@ -26,6 +27,18 @@ _ISOLATION = 10
 # The shares of the queries, and of the gallery, that may well be true duplicates.
 _DUPLICATES = 0.05, 0.25
 _SIGNIFICANCE = 0.003
+
+
+class _Sample(NamedTuple):
+    """Some rows of both sides, the queries first, each with the row that is nearest to it."""
+
+    side: Integer[np.ndarray, "rows"]  # 0 for a query, 1 for a gallery row.
+    row: Integer[np.ndarray, "rows"]
+    nearest: Integer[np.ndarray, "rows"]
+    twin_within: Bool[np.ndarray, "rows"]
+    twin_across: Bool[np.ndarray, "rows"]
+    share_across: Float[np.ndarray, "rows"]  # Of the other rows of its class.
+    varied: bool  # Some class is more than one point.
 
 
 def refuse_own_rows(
@@ -45,61 +58,75 @@ def refuse_own_rows(
         by_direction: Whether rows that differ only in length are the same.
         remedy: Ends the error's message.
     """
-    arrays, random = [np.asarray(side) for side in sides], np.random.RandomState(0)
-    shared = np.intersect1d(*labels)
-    sampled = [random.permutation(np.flatnonzero(np.isin(x, shared)))[:_SAMPLE] for x in labels]
-    classes = np.union1d(*(x[rows] for x, rows in zip(labels, sampled, strict=True)))
-    kept = [np.flatnonzero(np.isin(x, classes)) for x in labels]
-    # From here on, rows are numbered within the sampled classes, the queries first.
-    side = np.repeat([0, 1], [len(rows) for rows in kept])
-    if len(side) < 3:
+    query, gallery = (np.asarray(side) for side in sides)
+    sample = _look_up((query, gallery), labels, by_direction)
+    if sample is None:
         return
+    copied = sample.twin_across.copy()
+    pairs = np.where(sample.side, [sample.nearest, sample.row], [sample.row, sample.nearest])
+    if groups is not None:
+        copied[copied] = groups[0][pairs[0, copied]] != groups[1][pairs[1, copied]]
+
+    # By chance, two sides come out the same only if each class has collapsed to a point.
+    left_out = groups is not None and np.array_equal(groups[0], groups[1])
+    same = np.array_equal(labels[0], labels[1]) and np.array_equal(query, gallery)
+    if same and not left_out and (sample.varied or copied.mean() > 0.5):
+        raise ValueError(f"The queries and the gallery overlap: they are the same rows. {remedy}")
+
+    # A generous estimate of the share of rows that have a twin by chance.
+    within = np.count_nonzero(sample.twin_within)
+    doubt = 3 * math.sqrt(within + _is_discrete(query[sample.row[sample.side == 0]]))
+    by_chance = (within + doubt) / max((1 - sample.share_across).sum(), 1)
+    for side, what in enumerate(("queries are gallery rows", "gallery rows are among the queries")):
+        mine = sample.side == side
+        found, tried = int(copied[mine].sum()), int(mine.sum())
+        # Even with no twins to compare with, nearly all rows are too many.
+        honest = min(_DUPLICATES[side] + by_chance * sample.share_across[mine].mean(), 0.9)
+        if _chance_of_at_least(found, tried, honest) < _SIGNIFICANCE:
+            first, item = pairs[:, copied & mine][:, 0]
+            raise ValueError(
+                f"The queries and the gallery overlap: {found} of {tried} sampled {what}, such as "
+                f"query {first}, which is gallery row {item}. Each would find itself, whatever the "
+                f"model. {remedy}"
+            )
+
+
+def _look_up(
+    arrays: Sequence[np.ndarray], labels: Sequence[np.ndarray], by_direction: bool
+) -> _Sample | None:
+    """The twins of a sample of the rows whose class is on both sides, if there are three rows."""
+    random, shared = np.random.RandomState(0), np.intersect1d(labels[0], labels[1])
+    sampled = [random.permutation(np.flatnonzero(np.isin(x, shared)))[:_SAMPLE] for x in labels]
+    classes = np.union1d(labels[0][sampled[0]], labels[1][sampled[1]])
+    # Only the rows of the sampled classes are searched, in one list.
+    kept = [np.flatnonzero(np.isin(x, classes)) for x in labels]
+    row, side = np.concatenate(kept), np.repeat([0, 1], [len(rows) for rows in kept])
+    if len(row) < 3:
+        return None
     label = classes.searchsorted(np.concatenate([labels[i][kept[i]] for i in (0, 1)]))
     probes = np.concatenate([i * len(kept[0]) + kept[i].searchsorted(sampled[i]) for i in (0, 1)])
     basis = random.standard_normal((arrays[0].shape[1], _WIDTH))
     points = np.concatenate([_projected(arrays[i], kept[i], basis, by_direction) for i in (0, 1)])
 
-    sizes = np.bincount(2 * label + side, minlength=2 * len(classes)).reshape(-1, 2)
+    sizes = np.bincount(2 * label + side).reshape(-1, 2)
     classmates = sizes[label[probes]].sum(1) - 1
     nearest, first, second = _two_nearest(points, probes)
     length = np.linalg.norm(points[probes], axis=1)
     # Without a third row, nothing tells coarse rounding from a tight class.
     equal = first <= np.where(classmates > 1, _COARSE, _FINE) * length
     alone = second > np.maximum(_ISOLATION * first, _FINE * length)
-    twinned = equal & alone & (label[nearest] == label[probes])
-    across = side[nearest] != side[probes]
-    copied = twinned & across
-    if groups is not None:
-        group = np.concatenate([groups[i][kept[i]] for i in (0, 1)])
-        copied &= group[nearest] != group[probes]
-
-    grouped = groups is not None and np.array_equal(*groups)
-    if not grouped and np.array_equal(*labels) and np.array_equal(*arrays):
-        # By chance, two sides come out the same only if each class has collapsed to a point.
-        first_of_class = np.unique(label, return_index=True)[1][label[probes]]
-        spread = np.linalg.norm(points[probes] - points[first_of_class], axis=1)
-        if (spread > _FINE * length).any() or copied.mean() > 0.5:
-            raise ValueError(
-                f"The queries and the gallery overlap: they are the same rows. {remedy}"
-            )
-
-    # A generous estimate of the share of rows that have a twin by chance.
-    share_across = sizes[label[probes], 1 - side[probes]] / classmates
-    within = np.count_nonzero(twinned & ~across)
-    doubt = 3 * math.sqrt(within + _is_discrete(arrays[0][sampled[0]]))
-    by_chance = (within + doubt) / max((1 - share_across).sum(), 1)
-    for i, what in enumerate(("queries are gallery rows", "gallery rows are among the queries")):
-        mine = side[probes] == i
-        found, tried = int(copied[mine].sum()), int(mine.sum())
-        honest = min(_DUPLICATES[i] + by_chance * share_across[mine].mean(), 0.9)
-        if _chance_of_at_least(found, tried, honest) < _SIGNIFICANCE:
-            pair = probes[copied & mine][0], nearest[copied & mine][0]
-            query, item = np.concatenate(kept)[sorted(pair)]
-            raise ValueError(
-                f"The queries and the gallery overlap: {found} of {tried} sampled {what}, such as "
-                f"query {query}, which is gallery row {item}. Each would find itself, whatever the "
-                f"model. {remedy}"
-            )
+    twin, across = equal & alone & (label[nearest] == label[probes]), side[nearest] != side[probes]
+    first_of_class = np.unique(label, return_index=True)[1][label[probes]]
+    spread = np.linalg.norm(points[probes] - points[first_of_class], axis=1)
+    return _Sample(
+        side=side[probes],
+        row=row[probes],
+        nearest=row[nearest],
+        twin_within=twin & ~across,
+        twin_across=twin & across,
+        share_across=sizes[label[probes], 1 - side[probes]] / classmates,
+        varied=bool((spread > _FINE * length).any()),
+    )
 
 
 def _projected(
