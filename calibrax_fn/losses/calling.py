@@ -66,7 +66,7 @@ def distance_argument(loss: Callable[..., Any]) -> str | None:
 
 @jax.jit
 def finite_where_masked(rows: Any, where: Bool[AnyArray, "batch"]) -> Any:
-    """`rows` with 1 for NaN or infinity in a masked row, where even a zero weight would spread it."""
+    """`rows` with 1 for NaN or infinity in a masked row: even a zero weight would spread it."""
     if not jnp.issubdtype(rows.dtype, jnp.floating) or rows.shape[:1] != where.shape:
         return rows
     return jnp.where(where.reshape(-1, *[1] * (rows.ndim - 1)) | jnp.isfinite(rows), rows, 1)

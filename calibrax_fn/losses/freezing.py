@@ -153,7 +153,7 @@ def renewed(params: PyTree, new: PyTree) -> PyTree:
 
 @typechecked
 def trainable_mask(pytree: Any) -> Any:
-    """`True` for each leaf that is trained: a floating-point array that is neither frozen nor state.
+    """`True` for each leaf that is trained: a float array that is neither frozen nor state.
 
     In your own loop, pass it to `eqx.partition`, so that weight decay cannot reach the rest.
 

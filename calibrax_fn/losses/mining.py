@@ -94,7 +94,7 @@ def _options_for(
     score: Callable[..., Any],
     named: str | None,
 ) -> dict[str, str]:
-    """The loss's distance as an option of the miner, if that takes one and has not been given one."""
+    """The loss's distance as an option of the miner, if that takes one and has none yet."""
 
     def selection(**options: str) -> Any:
         return jax.eval_shape(functools.partial(mine, **options))

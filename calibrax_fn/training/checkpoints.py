@@ -49,7 +49,8 @@ def load_checkpoint(path: str | os.PathLike, like: TrainState) -> TrainState:
     """The saved state, with the structure, static parts and device placement of `like`.
 
     Raises `CheckpointError` if the files are damaged, or `like` differs in a leaf's shape or dtype,
-    or in a setting such as a backbone's `image_size`. Warns if the machine differs in a way that can change the bits of further training.
+    or in a setting such as a backbone's `image_size`. Warns if the machine differs in a way that
+    can change the bits of further training.
 
     >>> key = jax.random.key(0)
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optax.sgd(1), key=key)

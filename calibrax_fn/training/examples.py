@@ -1,4 +1,4 @@
-"""The one way in for inputs and labels: pytrees of arrays with an example in each row, or a stream."""
+"""The one way in for inputs and labels: arrays with an example in each row, or a stream."""
 
 import numbers
 from typing import Any, NamedTuple

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ def fit(
     checkpoint_dir: str | os.PathLike | None = None,
     epoch_callback: Callback | None = None,
     monitor: str | None = None,
-    mode: Literal["max", "min"] | str | None = None,
+    mode: str | None = None,
     patience: Size | None = None,
     keep_last: Size | None = 2,
     checkpoint_every: Size = 1,
@@ -57,7 +57,7 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Train until `state.epoch == epochs`. Returns the last state, and a dict for each epoch.
 
-    What can be known is checked before the first step, and a run that learns nothing gets a warning.
+    All that can be known is checked before the first step. A run that learns nothing warns.
 
     Args:
         train_epoch: From `make_train_epoch`: as it is, jitted, or inside a function of your own.
@@ -97,7 +97,8 @@ def fit(
     if state.epoch.ndim:
         raise ValueError("`fit` takes one state. For many, call `jax.vmap(train_epoch)` in a loop.")
 
-    state, examples, found, logged = preflight(train_epoch, state, as_examples(inputs, labels))
+    given = as_examples(inputs, labels)
+    state, examples, found, logged = preflight(train_epoch, state, given)
     if between is not None and (not found.bare or checkpoint_dir is None):
         raise ValueError(
             "`checkpoint_batches` needs `checkpoint_dir`, and the very function that "
@@ -114,10 +115,10 @@ def fit(
         folder, (history, log, record), start = None, Progress([], {}), state
         if checkpoint_dir is not None:
             path = stack.enter_context(run_folder.claimed(checkpoint_dir))
-            call = identity.describe_call(found, examples, state, last)
+            call = identity.describe_call(found, given, state, last)
             call["monitor"] = rule and [rule.name, rule.mode]
             folder = run_folder.RunFolder(path, keep, call, identity.describer(found))
-            state, (history, log, record) = run_folder.resume(folder, state, examples, allowed)
+            state, (history, log, record) = run_folder.resume(folder, state, given, allowed)
         _check_epochs(state, last, finished_here=bool(history or log))
         # An epoch whose callback raised is saved with its log, and still needs its metrics.
         unscored = bool(log) and not state.position
@@ -175,12 +176,13 @@ def _check_epochs(state: TrainState, last: int, *, finished_here: bool) -> None:
 
 
 @contextlib.contextmanager
-def _saving_if_it_fails(save: Callable[[], None]) -> Any:
+def _saving_if_it_fails(save: Callable[[], None]) -> Iterator[None]:
     try:
         yield
-    # Ctrl-C may reach one host alone, and a save needs all of them.
-    except BaseException if jax.process_count() == 1 else Exception:
-        save()
+    except BaseException as error:
+        # Ctrl-C may reach one host alone, and a save needs all of them.
+        if isinstance(error, Exception) or jax.process_count() == 1:
+            save()
         raise
 
 

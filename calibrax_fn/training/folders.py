@@ -44,7 +44,7 @@ def locked(lock: Path, guarded: Path) -> Iterator[None]:
 
 
 def check_writable(folder: Path, room: int = 0) -> None:
-    """Make the folder, and refuse it unless every process can write there and see what others do."""
+    """Make the folder, and refuse it unless all processes share it and can write to it."""
     trial = folder / f".trial-{hosts.agreed(uuid.uuid4().bytes).hex()}"
     try:
         with hosts.together(), _explained(folder):

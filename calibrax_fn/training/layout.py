@@ -79,8 +79,8 @@ def check_tables(layout: Layout, loss_params: PyTree) -> None:
             if classes % layout.mesh.size:
                 raise ValueError(
                     f"`shard_classes` needs the number of classes, {classes}, to be a multiple of "
-                    f"the {layout.mesh.size} devices. Without `shard_classes` each device holds the "
-                    "whole table, and any checkpoint resumes. A new run can instead start with "
+                    f"the {layout.mesh.size} devices. Without `shard_classes` each device holds "
+                    "the whole table, and any checkpoint resumes. A new run can instead start with "
                     "spare classes that have no examples."
                 )
 

@@ -73,8 +73,8 @@ def verdict(metrics: dict[str, Any], history: History, monitor: Monitor) -> dict
     if not isinstance(metrics[name], int | float) or math.isnan(metrics[name]):
         raise ValueError(
             f"`monitor` is {name!r}, which is {metrics[name]!r:.60} in epoch {metrics['epoch']}, "
-            "so epochs cannot be compared by it. A share of no queries is NaN: check the validation "
-            "set, or monitor another metric."
+            "so epochs cannot be compared by it. A share of no queries is NaN: check the "
+            "validation set, or monitor another metric."
         )
     sign = -1 if mode == "min" else 1
     earlier = [sign * entry[name] for entry in history if entry.get("best") and name in entry]

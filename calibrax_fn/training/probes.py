@@ -117,7 +117,7 @@ def optimizer_response(probes: Probes, trained: PyTree) -> Float[np.ndarray, "st
 
 
 def _optimizer(recipe: Recipe, structure: Any, shapes: tuple[tuple[int, ...], ...]) -> Array:
-    """On tiny weights, large enough to show their decay, with gradients that vary a thousandfold."""
+    """On a few weights, large enough to show their decay, with gradients of many sizes."""
     optimizer: Any = optax.with_extra_args_support(recipe.optimizer)  # pyright: ignore[reportArgumentType]
     counted = (np.arange(np.prod(shape), dtype=np.float32).reshape(shape) for shape in shapes)
     weights = structure.unflatten(jnp.asarray(20 + x) for x in counted)

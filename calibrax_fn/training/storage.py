@@ -2,7 +2,8 @@
 
 Orbax writes the arrays into a subfolder with a fresh name. A manifest names that subfolder and
 holds the digest of each file in it, so renaming the manifest into place is the one step that
-commits a save. That happens only once the arrays have been read back. docs/checkpoints.md describes the format.
+commits a save. That happens only once the arrays have been read back. docs/checkpoints.md
+describes the format.
 """
 
 import contextlib

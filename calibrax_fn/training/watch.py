@@ -82,7 +82,7 @@ def _stalled(state: TrainState, since: int, history: History) -> str | None:
     if nodes_of(state.opt_state, optax.contrib.ReduceLROnPlateauState):
         cause = (
             "`reduce_on_plateau` is given each batch's loss, so it cuts the learning rate at every "
-            "run of noisy batches: set its `accumulation_size` to the number of batches in an epoch."
+            "run of noisy batches: set its `accumulation_size` to an epoch's batches."
         )
     else:
         cause = (
@@ -133,7 +133,7 @@ def _collapsed(plan: Plan, found: Found, start: TrainState, state: TrainState) -
         return None
     return (
         f"The embeddings have collapsed to a point: after epoch {int(state.epoch)}, examples of "
-        f"different classes are only {now:.2g} apart, and the loss sits at its margin or its floor. "
+        f"different classes are only {now:.2g} apart, and the loss no longer falls. "
         "The usual cause is mining only the hardest negatives from the start: try semihard or all "
         "triplets, or `supcon_loss`. Others are a loss with no negatives, and a high learning rate."
     )

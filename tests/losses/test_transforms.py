@@ -145,8 +145,9 @@ def test_what_cannot_be_mined_is_refused():
         with pytest.raises(ValueError, match="keyword `mined`"):
             cfn.mined_loss(loss, cfn.mine_batch_hard)
     mixed = cfn.combined_loss({"a": cfn.supcon_loss, "b": cfn.contrastive_loss})
+    params = cfn.init_combined({"a": None, "b": None})
     with pytest.raises(ValueError, match="different distances"):
-        cfn.mined_loss(mixed, cfn.mine_batch_hard)
+        cfn.mined_loss(mixed, cfn.mine_batch_hard)(params, EMB, LABELS)
 
 
 def test_mining_a_combination_mines_each_part():

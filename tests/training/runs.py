@@ -116,6 +116,7 @@ def train(mode, folder, kill_at):
 
     train_epoch, state, inputs, labels = everything(mode)
     options = {"checkpoint_dir": folder, "epoch_callback": callback, "monitor": "score"}
+    options["mode"] = "max"
     if mode == "stream":
         inputs = cfn.stream(
             range(44), transform=read, num_workers=0 if kill_at == "part-way" else 3

@@ -17,6 +17,7 @@ TRAIN_EPOCH = cfn.make_train_epoch(cfn.supcon_loss, SGD, 16)
 def fit(epochs, scores=None, **options):
     if scores:
         options["epoch_callback"] = lambda _, metrics: {"score": scores[metrics["epoch"] - 1]}
+        options.setdefault("mode", "max")
     return cfn.fit(TRAIN_EPOCH, linear_state(SGD), INPUTS, LABELS, epochs=epochs, **options)
 
 
@@ -41,9 +42,9 @@ def test_a_stop_survives_a_resume(tmp_path):
     assert_same_bits(again, state)
 
 
-@pytest.mark.parametrize(("mode", "sign"), [(None, 1), ("min", -1)])
+@pytest.mark.parametrize(("mode", "sign"), [("max", 1), ("min", -1)])
 def test_patience_counts_across_a_resume(tmp_path, mode, sign):
-    scores = [sign * s for s in (1, 3, 3, np.nan, 2, 9)]
+    scores = [sign * s for s in (1, 3, 3, -np.inf, 2, 9)]
     options = {"checkpoint_dir": tmp_path, "monitor": "score", "mode": mode, "patience": 3}
     fit(3, scores, keep_last=1, **options)
     _, history = fit(6, scores, keep_last=1, **options)

@@ -88,14 +88,14 @@ def test_aux_is_logged_and_renews_untrained_state():
         value = params["weight"] * jnp.square(emb).mean()
         return value, {"rows": len(emb), "params": params | {"seen": params["seen"] + len(emb)}}
 
-    own = {"weight": jnp.ones(()), "seen": cfn.freeze(jnp.zeros(()))}
+    own = {"weight": jnp.ones(()), "seen": cfn.as_state(0.0)}
     state = linear_state(optax.sgd(0.1), cfn.init_combined({"own": own}))
     step = cfn.make_train_step(cfn.combined_loss({"own": counting}), optax.sgd(0.1))
     state, _ = step(state, INPUTS, LABELS)
     state, log = step(state, INPUTS, LABELS, where=np.arange(44) < 10)
     assert set(log) == {"loss", "skipped", "loss/own", "loss/own/rows"}
     assert log["loss/own/rows"] == 10
-    assert cfn.unfreeze(state.loss_params).parts["own"]["seen"] == 54
+    assert state.loss_params.parts["own"]["seen"].value == 54
     assert state.loss_params.parts["own"]["weight"] < 1
 
 
@@ -165,5 +165,5 @@ def test_a_bank_fills_unless_frozen_and_is_never_silently_dropped():
 
     assert filled(jax.jit(loss), cfn.init_memory_bank(8, 3)) == 8
     assert filled(loss, cfn.freeze(cfn.init_memory_bank(8, 3))) == 0
-    with pytest.raises(ValueError, match="would never fill"):
+    with pytest.raises(ValueError, match="would never advance"):
         filled(lambda *arguments: loss(*arguments), cfn.init_memory_bank(8, 3))
