@@ -1,17 +1,27 @@
 """Running pieces of work ahead of their consumer, on the standard library's thread pool."""
 
 import collections
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
+Setting: TypeAlias = Callable[[Any], contextlib.AbstractContextManager]
 
 _MOST_WORKERS = 8
+
+# JAX keeps its settings for each thread. Those that it exports as context managers show their
+# `value`, so ones that it adds are found too. `thread_guard` is about the thread that set it.
+_OPTIONS: list[Any] = [
+    option
+    for name, option in vars(jax).items()
+    if callable(option) and hasattr(type(option), "value") and name != "thread_guard"
+]
 
 
 def in_threads(
@@ -20,15 +30,19 @@ def in_threads(
     """`map(work, pieces)`, in order, at most `workers + 1` pieces ahead. 0 workers is plain `map`.
 
     By default there is a worker for each core. That beats splitting every small operation between
-    the cores, which keeps moving its data from one's cache to another's.
+    the cores, which keeps moving its data from one's cache to another's. The workers have the
+    caller's JAX settings, such as its default device, precision and mesh.
     """
     if workers == 0:
         yield from map(work, pieces)
         return
-    wide = jax.dtypes.canonicalize_dtype(float).itemsize == 8
+    callers = _settings()
 
     def run(piece: Piece) -> Result:
-        with jax.enable_x64(wide):  # JAX keeps this setting for each thread.
+        with contextlib.ExitStack() as stack:
+            for setting, own in _settings().items():
+                if own != callers[setting]:
+                    stack.enter_context(setting(callers[setting]))
             return work(piece)
 
     workers = workers or min(os.cpu_count() or 1, _MOST_WORKERS)
@@ -40,3 +54,16 @@ def in_threads(
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+def _settings() -> dict[Setting, Any]:
+    """This thread's value of each JAX setting, under the context manager that sets it."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # Under tracing there is only the abstract mesh.
+        mesh = None
+    return {option: option.value for option in _OPTIONS} | {
+        jax.disable_jit: jax.config.jax_disable_jit,  # pyright: ignore[reportAttributeAccessIssue]
+        jax.set_mesh: None if mesh is None or mesh.empty else mesh,
+        jax.sharding.use_abstract_mesh: jax.sharding.get_abstract_mesh(),
+    }
