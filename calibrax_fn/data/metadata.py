@@ -11,7 +11,8 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.data.folders import listed
 from calibrax_fn.data.photos import Photos
-from calibrax_fn.data.tables import FilePath, read_table
+from calibrax_fn.data.tables import FilePath, Frame, Texts, read_table, source_name
+from calibrax_fn.evaluation.identities import UnknownLabel
 
 # A comma before exactly three digits could as well mark thousands.
 _DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")
@@ -20,7 +21,7 @@ _NO_VALUE = {"", "na", "n/a", "nan", "none", "null", "[]"}
 
 @typechecked
 def photo_table(
-    file: FilePath,
+    file: FilePath | Frame,
     *,
     path: str = "path",
     label: str = "label",
@@ -30,12 +31,14 @@ def photo_table(
     box_format: str | None = None,
     root: FilePath | None = None,
     unknown: str | None = None,
-    encoding: str = "utf-8-sig",
+    encoding: str | None = None,
+    quoted: bool | None = None,
+    sheet: str | None = None,
 ) -> Photos:
-    """The photos that a CSV file lists, in its order. Any that do not exist are named in an error.
+    """The photos that a table lists, in its order. Any that do not exist are named in an error.
 
     Args:
-        file: The table, as `read_table` reads it.
+        file: A file or a data frame, as `read_table` reads it.
         path: The column of paths, with `/` or `\\`.
         label: The column of class names.
         split: The column of splits, if any.
@@ -44,9 +47,13 @@ def photo_table(
             them all empty or `NA` uses its whole photo.
         box_format: Needed with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
             right, bottom).
-        root: Where relative paths start. By default, the table's folder.
-        unknown: The label for rows that have none. By default they are an error.
+        root: Where relative paths start. By default, the table's folder, or for a data frame the
+            working directory.
+        unknown: The label that marks a stranger. Rows that spell it, in any letter case, or have
+            no label get it. By default a row without a label is an error.
         encoding: As for `read_table`.
+        quoted: Likewise.
+        sheet: Likewise.
 
     >>> Image.new("RGB", (40, 30)).save("1.jpg")
     >>> _ = Path("photos.csv").write_text("path,animal,split\\n1.jpg,Z-07,train\\n")
@@ -59,23 +66,32 @@ def photo_table(
         options.one_of("xywh", "xyxy")("box_format", box_format)
     columns = [name for name in (path, label, split, group, *sides) if name is not None]
     optional = sides if unknown is None else [label, *sides]
-    table = read_table(file, *columns, allow_empty=optional, encoding=encoding)
-    root = Path(Path(file).parent if root is None else root).absolute()
+    table = read_table(
+        file, *columns, allow_empty=optional, encoding=encoding, quoted=quoted, sheet=sheet
+    )
+    beside = Path() if isinstance(file, Frame) else Path(file).parent
+    root = Path(beside if root is None else root).absolute()
     paths = [str(root / cell.replace("\\", "/")) for cell in table[path]]
     if missing := [photo for photo in paths if not Path(photo).is_file()]:
         raise FileNotFoundError(
-            f"{len(missing)} of the {len(paths)} photos in {file} do not exist: {listed(missing)}. "
-            f"Relative paths start at `root`, which is {root}."
+            f"{len(missing)} of the {len(paths)} photos in {source_name(file)} do not exist: "
+            f"{listed(missing)}. Relative paths start at `root`, which is {root}."
         )
     rows = zip(paths, *(table[side] for side in sides), strict=True)
     boxes = np.array([_box(p, cells, box_format) for p, *cells in rows]) if sides else None
     return Photos(
         paths=np.array(paths, object),
-        labels=np.array([name or unknown for name in table[label]], object),
+        labels=table[label] if unknown is None else _marked(table[label], unknown),
         splits=None if split is None else table[split],
         groups=None if group is None else table[group],
         boxes=boxes,
     )
+
+
+def _marked(labels: Texts, unknown: str) -> Texts:
+    """The labels, with a marker that splits, galleries and metrics know for each stranger's."""
+    marker, spellings = UnknownLabel(unknown), ("", unknown.strip().casefold())
+    return np.array([marker if name.casefold() in spellings else name for name in labels], object)
 
 
 def _box(photo: str, cells: list[str], box_format: str | None) -> list[float]:
