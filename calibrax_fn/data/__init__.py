@@ -10,6 +10,7 @@ with needs_extra("data"):
         random_flip,
         random_resized_crop,
     )
+    from calibrax_fn.data.checking import find_bad_photos
     from calibrax_fn.data.decoding import load_photo, open_photo
     from calibrax_fn.data.folders import photo_folder
     from calibrax_fn.data.labels import LabelEncoding, decode_labels, encode_labels
@@ -34,6 +35,7 @@ __all__ = [
     "compose",
     "decode_labels",
     "encode_labels",
+    "find_bad_photos",
     "load_photo",
     "normalize_images",
     "open_photo",

@@ -9,25 +9,29 @@ import numpy as np
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn.data.decoding import photo_suffixes
+from calibrax_fn.data.layouts import find_split_depth
 from calibrax_fn.data.photos import Photos
 from calibrax_fn.data.tables import FilePath
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "query", "gallery"}
-_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "icon\r", "license", "licence", "readme"}
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+_SYSTEM_FOLDERS |= {"system volume information"}
+_SYSTEM_FILES = {"icon\r", "license", "licence", "readme"}
 _NOT_PHOTOS = {".aae", ".csv", ".db", ".ini", ".json", ".md", ".tsv", ".txt", ".xml", ".xmp"}
 
 
 @typechecked
-def photo_folder(root: FilePath, *, depth: Size = 1) -> Photos:
+def photo_folder(root: FilePath, *, depth: Size = 1, split_depth: Size | None = None) -> Photos:
     """The photos in `<root>/<class>/` or `<root>/<split>/<class>/`, sorted by path.
 
-    Splits are recognised by names such as `train`, `val` and `test`. Photos in folders inside a
-    class belong to that class, and their folders become the `groups`. Hidden files, system files
-    and notes are passed over; a warning names any other file that is left out.
+    Photos in folders inside a class belong to that class, and their folders become the `groups`.
+    Where the top folders could be either classes or splits, an error asks for `split_depth`. Hidden
+    files, system files and notes are passed over; a warning names any other file that is left out.
 
     Args:
         root: The folder.
         depth: How many levels of folders name a class: 2 for `<genus>/<species>/`.
+        split_depth: How many levels of folders lie above the classes, and name a split: 0 for
+            `<class>/`, 1 for `<split>/<class>/`. By default the layout tells.
 
     >>> Path("insects/ant").mkdir(parents=True)
     >>> Image.new("RGB", (40, 30)).save("insects/ant/1.JPG")
@@ -41,17 +45,20 @@ def photo_folder(root: FilePath, *, depth: Size = 1) -> Photos:
         for file in files
         if file.suffix.lower() in photo_suffixes()
     }
-    tops = {parts[0].lower() for parts in folders.values() if parts}
-    splits = {parts[0].lower() for parts in folders.values() if len(parts) > levels} & _SPLITS
-    # Beside other classes, one folder named `train` may well hold photos of trains.
-    first = int(len(splits) > 1 or (len(splits) == 1 and splits == tops))
+    first = options.at_least(0)("split_depth", split_depth)
+    if first is None:
+        first = find_split_depth(root, list(folders.values()), levels)
     last = first + levels
     found = {file: parts for file, parts in folders.items() if len(parts) >= last}
     left_out = [str(file.relative_to(root)) for file in files if file not in found]
     others = f"Left out, as of no known photo format or in no class's folder: {listed(left_out)}."
     if not found:
-        layout = "/".join(["<class>"] * levels)
-        raise ValueError(f"{root} has no photos as {layout}/<photo>. {others if left_out else ''}")
+        layout = "/".join(["<split>"] * first + ["<class>"] * levels)
+        remedy = "If its top folders are the classes, pass `split_depth=0`. " if first else ""
+        raise ValueError(
+            f"{root} has no photos as {layout}/<photo>. {remedy}If a table has the labels, use "
+            f"`photo_table`. {others if left_out else ''}"
+        )
     if left_out:
         warnings.warn(f"Not all of {root} is used. {others}", stacklevel=2)
 
@@ -61,7 +68,7 @@ def photo_folder(root: FilePath, *, depth: Size = 1) -> Photos:
     return Photos(
         paths=np.array(list(map(str, found)), object),
         labels=names(first, last),
-        splits=names(0, 1) if first else None,
+        splits=names(0, first) if first else None,
         groups=names(first, None) if any(parts[last:] for parts in found.values()) else None,
     )
 
@@ -76,9 +83,10 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_NAMES:
+        name = entry.name.lower()
+        if name.startswith(".") or name in _SYSTEM_FOLDERS:
             continue
         if entry.is_dir():
             yield from _files(entry, (*above, real))
-        elif entry.suffix.lower() not in _NOT_PHOTOS:
+        elif name not in _SYSTEM_FILES and entry.suffix.lower() not in _NOT_PHOTOS:
             yield entry

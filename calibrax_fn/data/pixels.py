@@ -61,7 +61,7 @@ def as_float(images: Images) -> Float[Array, "*batch height width channels"]:
     return jnp.asarray(images, working_dtype(images))
 
 
-def in_unit_range(pixels: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def in_unit_range(pixels: Float[AnyArray, "*shape"]) -> Any:
     """The pixels, unless they are on another scale."""
     outside = (pixels < -_SLACK) | (pixels > 1 + _SLACK)
     if options.is_traced(outside):

@@ -2,11 +2,11 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
 from calibrax_fn import data
-from calibrax_fn.data.decoding import photo_suffixes
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 
@@ -15,7 +15,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
     ("mode", "colour", "name", "rgb"),
     [
         ("RGB", (200, 100, 50), "a.JPG", (200, 100, 50)),
-        ("RGB", (200, 100, 50), "a.HEIC", (200, 100, 50)),
+        ("RGB", (200, 100, 50), "a.avif", (200, 100, 50)),
         ("RGB", (200, 100, 50), "a.webp", (200, 100, 50)),
         ("1", 1, "a.png", (255, 255, 255)),
         ("L", 90, "a.jpeg", (90, 90, 90)),
@@ -30,7 +30,6 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
     ],
 )
 def test_every_kind_of_photo_keeps_its_colour(tmp_path, mode, colour, name, rgb):
-    photo_suffixes()
     Image.new(mode, (64, 48), colour).save(tmp_path / name)
     pixels = data.load_photo(tmp_path / name, size=4)
     assert pixels.dtype == np.uint8
@@ -92,3 +91,48 @@ def test_pillows_lower_limit_neither_applies_nor_changes(tmp_path, monkeypatch):
     photo = data.open_photo(tmp_path / "a.tif", box=(0, 0, 9, 6))
     np.testing.assert_array_equal(photo, PIXELS[:, :9])
     assert Image.MAX_IMAGE_PIXELS == 5
+
+
+def test_heic_is_read_by_content_and_turned_once(tmp_path):
+    photo, exif = Image.new("RGB", (64, 48), (200, 100, 50)), Image.Exif()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(photo).save(tmp_path / "a.jpg", exif=exif.tobytes())
+    pixels = np.asarray(data.open_photo(tmp_path / "a.jpg"))
+    np.testing.assert_allclose(pixels, np.broadcast_to((200, 100, 50), (64, 48, 3)), atol=3)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    "malformed",
+    [(0x010F, 2, 40, 9999), (0x011A, 2, 4, 0x41414141), (0x8769, 4, 1, 9999), (0x0110, 99, 1, 0)],
+    ids=["points outside", "text for a number", "lost directory", "no such type"],
+)
+def test_a_malformed_exif_tag_leaves_the_photo_upright(tmp_path, name, order, malformed):
+    entries = {
+        malformed[0]: struct.pack(f"{order}HHII", *malformed),
+        0x0112: struct.pack(f"{order}HHIHH", 0x0112, 3, 1, 6, 0),
+    }
+    exif = b"Exif\0\0" + (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, 2)
+    exif += b"".join(entries[tag] for tag in sorted(entries)) + bytes(4)
+    Image.fromarray(PIXELS).save(tmp_path / name, exif=exif)
+    Image.fromarray(PIXELS).save(tmp_path / f"plain-{name}")
+    photo = data.open_photo(tmp_path / name)
+    np.testing.assert_array_equal(photo, np.rot90(data.open_photo(tmp_path / f"plain-{name}"), -1))
+    assert 0x0112 not in photo.getexif()
+
+
+def test_all_bad_photos_are_listed_and_the_error_for_one_says_how(tmp_path):
+    paths = [tmp_path / f"{n}.jpg" for n in range(40)]
+    for path in paths[:-1]:
+        Image.fromarray(np.tile(PIXELS, (20, 20, 1))).save(path)
+    for path in (paths[3], paths[20]):
+        path.write_bytes(path.read_bytes()[:-300])
+    boxes = np.full((40, 4), np.nan)
+    boxes[7], boxes[8] = (300, 0, 400, 50), (0, 0, 9, 9)
+    bad = data.find_bad_photos(data.Photos(paths, ["ant"] * 40, boxes=boxes))
+    assert list(bad) == [str(paths[row]) for row in (3, 7, 20, 39)]
+    assert "truncated" in bad[str(paths[20])]
+    assert data.find_bad_photos(paths[4:20]) == {}
+    with pytest.raises(ValueError, match=r"3\.jpg cannot be read.*find_bad_photos"):
+        data.open_photo(paths[3])

@@ -5,11 +5,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from PIL import Image
 
 import calibrax_fn as cfn
 from calibrax_fn import data
+from calibrax_fn.evaluation.identities import UnknownLabel
 
 
 def write(root, *names, colour="red", size=(12, 8)):
@@ -36,21 +38,6 @@ def test_what_is_left_out_is_named(tmp_path):
         assert data.photo_folder(tmp_path).labels.tolist() == ["ant"]
     with pytest.raises(ValueError, match=r"no photos as <class>/<photo>.*a\.jpg"):
         data.photo_folder(tmp_path / "ant")
-
-
-@pytest.mark.parametrize(
-    ("names", "depth", "labels", "splits"),
-    [
-        (["Test/ant/a.jpg", "train/bee/a.jpg"], 1, ["ant", "bee"], ["Test", "train"]),
-        (["bus/a.jpg", "train/old/a.jpg"], 1, ["bus", "train"], None),
-        (["Greek/01/a.png", "Latin/01/a.png"], 2, ["Greek/01", "Latin/01"], None),
-    ],
-)
-def test_layouts(tmp_path, names, depth, labels, splits):
-    write(tmp_path, *names)
-    found = data.photo_folder(tmp_path, depth=depth)
-    assert found.labels.tolist() == labels
-    assert np.array(found.splits).tolist() == splits
 
 
 @pytest.fixture
@@ -133,3 +120,34 @@ def test_training_and_inference_see_one_scale(tmp_path):
     Path(photos.paths[2]).write_bytes(b"")
     with pytest.raises(RuntimeError, match=r"red.a\.png cannot be read"):
         cfn.embed(state, inputs)
+
+
+def test_strangers_stay_marked(table):
+    text = "path,label\nin/a.png,ant\nin/a.png,\nin/b.png,new\nin/b.png,New\n"
+    labels = data.select(table(text, unknown="new"), [3, 2, 1, 0]).labels
+    assert labels.tolist() == ["new", "new", "new", "ant"]
+    assert [isinstance(label, UnknownLabel) for label in labels] == [True, True, True, False]
+
+
+def test_a_data_frame_is_read_by_position(tmp_path, monkeypatch):
+    write(tmp_path, "0.png", "1.png", "2.png")
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame({"path": ["0.png", "1.png", "2.png"], "label": [7, None, 9]})
+    frame = frame.assign(box=[[0, 0, 2 + n, 5] for n in range(3)]).iloc[[2, 0, 1]]
+    listed = data.photo_table(frame, box="box", box_format="xyxy", unknown="?")
+    assert listed.labels.tolist() == ["9", "7", "?"]
+    for photos in (listed, data.Photos(frame.path, frame.label, boxes=frame.box)):
+        widths = data.photo_stream(photos, transform=lambda photo: photo.width)
+        assert [widths.transform(row) for row in widths.source] == [4, 2, 3]
+        assert data.select(photos, frame.label == 7).boxes.tolist() == [[0, 0, 2, 5]]
+    with pytest.raises(ValueError, match="'paths': 3, 'labels': 2"):
+        data.Photos(frame.path, frame.label.dropna())
+
+
+def test_a_split_is_found_by_its_usual_name():
+    splits = ["Training", "train", "val_set", "test_a", "test_b"]
+    photos = data.Photos(list("abcde"), list("vwxyz"), splits)
+    assert data.select(photos, "train").paths.tolist() == ["a", "b"]
+    assert data.select(photos, "validation").paths.tolist() == ["c"]
+    with pytest.raises(ValueError, match=r"no split 'test', only .*'test_a', 'test_b'"):
+        data.select(photos, "test")

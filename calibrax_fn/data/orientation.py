@@ -1,0 +1,50 @@
+"""Turning a photo upright, whatever else is wrong with its EXIF data."""
+
+import contextlib
+import struct
+
+from PIL import ExifTags, Image
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# The `struct` format of each of EXIF's integer types.
+_INTEGERS = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i"}
+_METADATA = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+
+
+def orientation_of(photo: Image.Image) -> int | None:
+    """The EXIF or XMP orientation that is still to be applied once the photo is loaded."""
+    photo.load()
+    with contextlib.suppress(struct.error):
+        if found := _tagged(photo.info.get("exif") or b""):
+            return found
+    with contextlib.suppress(Exception):  # Metadata that is past reading does not spoil the pixels.
+        return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
+
+
+def _tagged(exif: bytes) -> int | None:
+    """Pillow gives up at the first tag that points outside the data, so look for this one alone."""
+    exif = exif.removeprefix(b"Exif\0\0")
+    order = "<" if exif.startswith(b"II") else ">"
+    (start,) = struct.unpack_from(f"{order}I", exif, 4)
+    (count,) = struct.unpack_from(f"{order}H", exif, start)
+    for entry in range(start + 2, start + 2 + 12 * count, 12):
+        tag, kind = struct.unpack_from(f"{order}HH", exif, entry)
+        if tag == ExifTags.Base.Orientation and kind in _INTEGERS:
+            return struct.unpack_from(order + _INTEGERS[kind], exif, entry + 8)[0]
+
+
+def upright(photo: Image.Image, orientation: int | None) -> Image.Image:
+    """The photo, turned, and without the metadata that would have it turned again."""
+    if orientation not in _TURNS:
+        return photo
+    turned = photo.transpose(_TURNS[orientation])
+    turned.info = {name: value for name, value in photo.info.items() if name not in _METADATA}
+    return turned
