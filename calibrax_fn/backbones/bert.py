@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from calibrax_fn.backbones.files import Files, Take, read_json, read_weights, require
-from calibrax_fn.backbones.model import Backbone
+from calibrax_fn.backbones.model import Backbone, fingerprint
+from calibrax_fn.backbones.tokenizer_files import Spec, read_tokenizer, vocabulary
 from calibrax_fn.backbones.tokens import PADDING, in_text, make_tokenize
 from calibrax_fn.backbones.transformer import Encoder, encoder_layer, layer_norm, take_affine
 from calibrax_fn.geometry.vectors import normalize
@@ -22,6 +23,14 @@ _LAYER = {
     "down": "output.dense",
     "mlp_norm": "output.LayerNorm",
 }
+# Options that sentence-transformers hands on to the tokenizer, and that overrule its files.
+_OVERRIDES = (
+    "tokenizer_args",
+    "processor_kwargs",
+    "processing_kwargs",
+    "config_args",
+    "config_kwargs",
+)
 
 
 def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> Backbone:
@@ -30,7 +39,8 @@ def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> B
     require(files, config, is_decoder=[False], pad_token_id=[PADDING])
     modules = _checked_modules(files)
     length = _length(files, config["max_position_embeddings"], max_length)
-    tokenize = make_tokenize(read_json(files, "tokenizer.json"), length)
+    spec = read_tokenizer(files, config, length)
+    tokenize = make_tokenize(spec)
 
     def arrange(take: Take) -> PyTree:
         def layer(at: str) -> PyTree:
@@ -52,7 +62,31 @@ def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> B
         preprocess=tokenize,
         takes="texts",
         dim=config["hidden_size"],
+        image_size=None,
+        max_length=length,
+        fingerprint=fingerprint(
+            tokenizer=_essence(spec),
+            empty=tokenize([""]).tolist(),
+            unit_length="Normalize" in modules,
+            heads=encoder.heads,
+            epsilon=encoder.epsilon,
+        ),
     )
+
+
+def _essence(spec: Spec) -> dict[str, Any]:
+    """What decides the ids of a text, less its length and what depends on who saved the file."""
+    normalizer = spec.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer" and normalizer.get("strip_accents") is None:
+        normalizer = normalizer | {"strip_accents": normalizer["lowercase"]}
+    return {
+        "vocabulary": vocabulary(spec),
+        "merges": spec["model"].get("merges"),
+        "added": [token["content"] for token in spec["added_tokens"]],
+        "normalizer": normalizer,
+        "pre_tokenizer": spec.get("pre_tokenizer"),
+        "truncation": spec["truncation"]["direction"],
+    }
 
 
 def _checked_modules(files: Files) -> list[str]:
@@ -74,7 +108,8 @@ def _length(files: Files, positions: int, asked: int | None) -> int:
     if asked is not None and asked > positions:
         raise ValueError(f"`max_length` is {asked}, but {files.name} has {positions} positions.")
     text = read_json(files, "sentence_bert_config.json", optional=True)
-    require(files, text, do_lower_case=[False])
+    require(files, text, do_lower_case=[False], transformer_task=["feature-extraction"])
+    require(files, text, **{name: [{}, None] for name in _OVERRIDES})
     most = read_json(files, "tokenizer_config.json", optional=True).get("model_max_length")
     return asked or min(text.get("max_seq_length") or most or positions, positions)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from calibrax_fn.backbones.files import Files, Take, read_json, read_weights, require
-from calibrax_fn.backbones.model import Backbone
+from calibrax_fn.backbones.model import Backbone, fingerprint
 from calibrax_fn.backbones.pixels import central_square, normalised
 from calibrax_fn.backbones.transformer import (
     Encoder,
@@ -81,6 +81,16 @@ def load_dinov2(files: Files, config: dict[str, Any], image_size: int | None) ->
         ),
         takes="photos",
         dim=dim,
+        image_size=size,
+        max_length=None,
+        fingerprint=fingerprint(
+            mean=photo["image_mean"],
+            std=photo["image_std"],
+            crop=crop / shorter,
+            resample=photo["resample"],
+            heads=config["num_attention_heads"],
+            epsilon=config["layer_norm_eps"],
+        ),
     )
 
 

@@ -1,5 +1,7 @@
 """A backbone as data, and running it with or without a head."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from calibrax_fn._contract import options
+from calibrax_fn._contract.settings import recorded
 from calibrax_fn._contract.types import AnyArray, Key, Size, typechecked
 from calibrax_fn.losses.freezing import trained_if, unfreeze
-from calibrax_fn.training.equinox_models import apply_equinox
+from calibrax_fn.training.equinox_models import apply_equinox, needs_state
 
 
 class Backbone(eqx.Module):
@@ -23,6 +26,11 @@ class Backbone(eqx.Module):
             of texts to `(texts, length)` token ids.
         takes: `"photos"` or `"texts"`.
         dim: The size of an embedding.
+        image_size: The side of the square that `preprocess` returns, or `None` for texts.
+        max_length: The tokens that `preprocess` cuts a text to, or `None` for photos.
+        fingerprint: A digest of what else shapes the embedding and is no weight, such as the
+            vocabulary, the pixels' mean or the pooling. A checkpoint only loads into a backbone
+            with the same `image_size`, `max_length` and `fingerprint`.
         statistics: What fine-tuning never changes: BatchNorm's means and variances, or `None`.
     """
 
@@ -31,7 +39,19 @@ class Backbone(eqx.Module):
     preprocess: Callable[[Any], Any] = eqx.field(static=True, repr=False)
     takes: str = eqx.field(static=True)
     dim: int = eqx.field(static=True)
+    image_size: int | None = recorded()
+    max_length: int | None = recorded()
+    fingerprint: str = recorded()
     statistics: PyTree = trained_if(lambda _: False)
+
+
+def fingerprint(**settings: Any) -> str:
+    """A digest of JSON values. Checkpoints hold it, so what goes into it must never change."""
+    # Programs write the same mean with the digits of single or of double precision.
+    rounded = json.loads(
+        json.dumps(settings), parse_float=lambda text: f"{float(text):.6g}", parse_int=str
+    )
+    return hashlib.sha256(json.dumps(rounded, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @typechecked
@@ -75,6 +95,12 @@ def apply(
     (2, 512)
     """
     backbone, head = parts(model)
+    if model_state is None and needs_state(head):
+        raise ValueError(
+            "The head has layers with state, such as BatchNorm, but its state is missing. Build it "
+            "with `eqx.nn.make_with_state` and pass the state as `model_state`, or give `features` "
+            "the whole `TrainState`."
+        )
     emb = _forward(backbone, batch)
     if head is None:
         return emb, model_state

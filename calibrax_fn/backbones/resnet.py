@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from PIL import Image
 
 from calibrax_fn.backbones.files import Files, Take, read_weights, require
-from calibrax_fn.backbones.model import Backbone
+from calibrax_fn.backbones.model import Backbone, fingerprint
 from calibrax_fn.backbones.pixels import central_square, normalised
 
 Maps: TypeAlias = Float[Array, "batch height width channels"]
@@ -83,6 +83,14 @@ def load_resnet(files: Files, config: dict[str, Any], image_size: int | None) ->
         ),
         takes="photos",
         dim=len(weights["layers"][-1]["path"][-1]["bias"]),
+        image_size=size,
+        max_length=None,
+        fingerprint=fingerprint(
+            mean=photo["mean"],
+            std=photo["std"],
+            crop=photo["crop_pct"],
+            resample=photo["interpolation"],
+        ),
     )
 
 

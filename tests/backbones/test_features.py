@@ -1,5 +1,8 @@
+import equinox as eqx
 import jax
 import numpy as np
+import optax
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -53,7 +56,8 @@ def test_preprocessing_scales_with_the_size_and_takes_slivers(folders):
 
 
 def test_texts_of_any_length_match_numpy_in_few_programs(folders, compilations, monkeypatch):
-    monkeypatch.setattr(backbones.extraction, "_TOKENISED_AT_ONCE", 25)
+    monkeypatch.setattr(backbones.extraction, "_SORTED_AT_ONCE", 25)
+    monkeypatch.setattr(backbones.tokens, "_ENCODED_AT_ONCE", 16)
     random = np.random.default_rng(0)
     texts = [" ".join(random.choice(list("abcdefgh"), n)) for n in random.permutation(40) // 2]
     texts += ["a [PAD] b [PAD]", "a " * 50]
@@ -70,7 +74,8 @@ def test_tokens_and_a_model_without_normalisation(tmp_path):
     modules = str(tiny.modules("Transformer", "Pooling")).replace("'", '"')
     (tiny.write_bert(tmp_path) / "modules.json").write_text(modules)
     backbone = backbones.load(tmp_path, max_length=4)
-    ids = backbone.preprocess(["a b c", "z", ""])
+    with pytest.warns(UserWarning, match="1 of the 3 texts"):
+        ids = backbone.preprocess(["a b c", "z", ""])
     assert ids.tolist() == [[2, 4, 5, 3], [2, 1, 3, 0], [2, 3, 0, 0]]
     ids[1:, 1] = len(tiny.WORDS), -1
     emb = np.asarray(run(backbone, ids))
@@ -85,6 +90,10 @@ def test_bad_input_is_named(folders, tmp_path):
     for model, inputs, error, message in [
         (text, "a b", TypeError, "a list of texts"),
         (text, ["a", float("nan")], TypeError, "Text 1 must be a string, but is nan"),
+        (text, {"text": ["a"]}, TypeError, "one column of texts"),
+        (text, pd.DataFrame({"a": ["c"], "b": ["d"]}), TypeError, "one column of texts"),
+        (text, {"a", "b"}, TypeError, "a list of texts"),
+        (photo, cfn.stream(np.float32(CROPS)), ValueError, r"must be in \[0, 1\]"),
         (text, [], ValueError, "holds no texts"),
         (photo, [], ValueError, "holds no photos"),
         (photo, "photos/", TypeError, "a list of photos"),
@@ -102,3 +111,52 @@ def test_bad_input_is_named(folders, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             run(model, batch)
+
+
+def test_texts_with_no_known_token_are_counted_once(folders, monkeypatch):
+    monkeypatch.setattr(backbones.tokens, "_ENCODED_AT_ONCE", 2)
+    monkeypatch.setattr(backbones.extraction, "_SORTED_AT_ONCE", 2)
+    texts = ["a", "สวัสดี", "a 🙂", "🙂 🙂", "", "\ue000"]
+    with pytest.warns(UserWarning, match="3 of the 6 texts have no known token.*สวัสดี") as caught:
+        backbones.features(backbones.load(folders["bert"]), texts)
+    assert len(caught) == 1
+
+
+def test_a_column_is_read_by_position(folders):
+    frame = pd.DataFrame({"text": ["a", "b c", "d"], "photo": list(map(Image.fromarray, PIXELS))})
+    frame = frame.iloc[[2, 0, 1]]
+    for kind, name in [("bert", "text"), ("dinov2", "photo")]:
+        backbone = backbones.load(folders[kind])
+        expected = backbones.features(backbone, frame[name].tolist())
+        for inputs in (frame[name], frame[[name]]):
+            np.testing.assert_array_equal(backbones.features(backbone, inputs), expected)
+
+
+def test_the_range_of_deep_photos_can_be_stated(folders, tmp_path):
+    backbone, grey, path = backbones.load(folders["dinov2"]), PIXELS[0, ..., 0], tmp_path / "a.png"
+    Image.fromarray(grey.astype(np.uint16) * 16).save(path)
+    expected = backbones.features(backbone, [Image.fromarray(grey).convert("RGB")])
+    for inputs in ([path], data.Photos([path], ["a"])):
+        emb = backbones.features(backbone, inputs, pixel_range=(0, 255 * 16))
+        np.testing.assert_array_equal(emb, expected)
+    with pytest.raises(ValueError, match="`pixel_range` is for files"):
+        backbones.features(backbone, cfn.stream(CROPS), pixel_range=(0, 9))
+
+
+def test_a_head_with_batch_norm(folders):
+    backbone, key, optimizer = backbones.load(folders["dinov2"]), jax.random.key(0), optax.sgd(0.1)
+    head, fresh = eqx.nn.make_with_state(eqx.nn.BatchNorm)(tiny.DIM, "batch", mode="ema")
+    model = {"backbone": cfn.freeze(backbone), "head": head}
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        state = cfn.init_train_state(
+            model, None, optimizer, key=key, model_state=fresh, apply=backbones.apply
+        )
+        step = cfn.make_train_step(cfn.supcon_loss, optimizer)
+        state, _ = step(state, CROPS, np.array([0, 0, 1]))
+        model, statistics = cfn.get_model(state), cfn.get_model_state(state)
+        inputs, expected = cfn.stream(CROPS), cfn.embed(state, CROPS)
+        np.testing.assert_allclose(backbones.features(state, inputs), expected, atol=1e-4)
+        emb = backbones.features(model, inputs, model_state=statistics)
+        np.testing.assert_allclose(emb, expected, atol=1e-4)
+    with pytest.raises(ValueError, match="pass the state as `model_state`"):
+        backbones.features(model, inputs)

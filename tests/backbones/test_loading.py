@@ -31,6 +31,12 @@ def change(file, **settings):
         ("bert", "Pooling/config", "pooling_mode_cls_token", True),
         ("bert", "Pooling/config", "pooling_mode", "max"),
         ("bert", "config_sentence_transformers", "default_prompt_name", "query"),
+        ("bert", "tokenizer_config", "padding_side", "left"),
+        ("bert", "tokenizer_config", "split_special_tokens", True),
+        ("bert", "tokenizer_config", "tokenizer_class", "BertJapaneseTokenizer"),
+        ("bert", "tokenizer_config", "model_input_names", ["input_ids"]),
+        ("bert", "sentence_bert_config", "do_lower_case", True),
+        ("bert", "sentence_bert_config", "processing_kwargs", {"text": {"max_length": 5}}),
     ],
 )
 def test_a_variant_is_refused_by_name(tmp_path, kind, file, setting, value):
@@ -117,3 +123,54 @@ def test_the_hubs_weights_come_last_and_from_the_same_commit(folders, tmp_path, 
         ("some/model", "0123abcd", "model.safetensors"),
         ("some/model", None, "*.json"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "a b c"),
+        ({"truncation_side": "left"}, "b c d"),
+        ({"do_lower_case": False}, "[UNK] b [UNK]"),
+        ({"do_lower_case": False, "strip_accents": True}, "[UNK] b c"),
+        ({"tokenizer_class": "PreTrainedTokenizerFast"}, "[UNK] b [UNK]"),
+    ],
+)
+def test_the_tokenizers_config_overrules_its_saved_steps(tmp_path, settings, words):
+    change(tiny.write_bert(tmp_path) / "tokenizer_config.json", **settings)
+    (ids,) = backbones.load(tmp_path, max_length=5).preprocess(["A b ç d"])
+    assert [tiny.WORDS[n] for n in ids] == ["[CLS]", *words.split(), "[SEP]"]
+
+
+def test_an_added_token_that_the_tokenizer_lacks_is_refused(tmp_path):
+    change(tiny.write_bert(tmp_path) / "added_tokens.json", covid=12)
+    with pytest.raises(ValueError, match="disagree on the added token 'covid'"):
+        backbones.load(tmp_path)
+
+
+def test_what_checkpoints_record_is_the_same_in_every_version(folders):
+    def recorded(kind, **options):
+        backbone = backbones.load(folders[kind], **options)
+        return backbone.image_size, backbone.max_length, backbone.fingerprint
+
+    assert recorded("bert") == (None, 20, "a7e166d528e6e712")
+    assert recorded("bert", max_length=5) == (None, 5, "a7e166d528e6e712")
+    assert recorded("resnet") == (12, None, "8210a266204dd23f")
+    assert recorded("dinov2", image_size=8) == (8, None, "4649b2f941b64914")
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "settings", "same"),
+    [
+        ("bert", "tokenizer_config", {"do_lower_case": False}, False),
+        ("bert", "tokenizer_config", {"truncation_side": "left"}, False),
+        ("bert", "config", {"num_attention_heads": 4}, False),
+        ("dinov2", "preprocessor_config", {"image_mean": [0.5] * 3}, False),
+        ("dinov2", "preprocessor_config", {"size": {"shortest_edge": 12}}, False),
+        ("dinov2", "preprocessor_config", {"image_mean": np.float32(tiny.MEAN).tolist()}, True),
+        ("bert", "tokenizer_config", {"strip_accents": True, "name_or_path": "a"}, True),
+    ],
+)
+def test_the_fingerprint_changes_with_the_embedding(folders, tmp_path, kind, file, settings, same):
+    change(tiny.WRITERS[kind](tmp_path) / f"{file}.json", **settings)
+    changed, usual = backbones.load(tmp_path), backbones.load(folders[kind])
+    assert (changed.fingerprint == usual.fingerprint) == same

@@ -1,6 +1,10 @@
-"""The pretrained models and their preprocessing, against timm and transformers."""
+"""The pretrained models and their preprocessing, against the libraries that they come from."""
+
+import json
+import shutil
 
 import equinox as eqx
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -107,3 +111,69 @@ def test_minilm_and_its_gradient(torch):
     ours = eqx.filter_jit(jax.grad(total))(backbone).weights["layers"][0]["query"]["weight"]
     theirs = model.encoder.layer[0].attention.self.query.weight.grad.numpy().T
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max(), rtol=0)
+
+
+def added(number, content, **flags):
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    return {"added_tokens_decoder": {str(number): plain | {"content": content} | flags}}
+
+
+CASED = {"type": "BertNormalizer", "clean_text": False, "handle_chinese_chars": False}
+CASED |= {"strip_accents": False, "lowercase": False}
+LEFT = {"max_length": 9, "strategy": "LongestFirst", "stride": 0, "direction": "Left"}
+AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+@pytest.mark.parametrize(
+    ("config", "saved"),
+    [
+        ({}, {}),
+        ({"truncation_side": "left"}, {}),
+        ({}, {"truncation": LEFT}),
+        ({"truncation_side": "right"}, {"truncation": LEFT}),
+        ({"do_lower_case": False}, {}),
+        ({"do_lower_case": False, "strip_accents": True}, {}),
+        ({"strip_accents": False}, {}),
+        ({"tokenize_chinese_chars": False}, {}),
+        ({"do_basic_tokenize": False, "never_split": ["can't"]}, {}),
+        ({}, {"normalizer": CASED}),
+        (None, {"normalizer": CASED}),
+        ({}, {"normalizer": None, "pre_tokenizer": {"type": "WhitespaceSplit"}}),
+        ({}, {"post_processor": None, "added_tokens": []}),
+        ({"cls_token": "[MASK]", "unk_token": "[unused1]"}, {}),
+        ({"cls_token": "[MASK]"} | added(101, "[CLS]", special=True), {}),
+        ({"additional_special_tokens": ["[unused2]"]}, {}),
+        ({"add_bos_token": True, "add_eos_token": False}, {}),
+        (added(4003, "card"), {}),
+        (AS_SAVED | {"do_lower_case": False}, {}),
+        (AS_SAVED | {"truncation_side": "left"}, {"normalizer": CASED}),
+        (AS_SAVED | {"add_bos_token": False, "add_eos_token": False}, {}),
+    ],
+    ids=str,
+)
+def test_tokenizer_settings_mean_what_they_do_in_sentence_transformers(tmp_path, config, saved):
+    check_tokenizer(tmp_path, "all-MiniLM-L6-v2", config, saved)
+
+
+@pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "XLMRobertaTokenizer"])
+def test_a_multilingual_tokenizer(tmp_path, kind):
+    saved = {"pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}}
+    check_tokenizer(
+        tmp_path, "paraphrase-multilingual-MiniLM-L12-v2", {"tokenizer_class": kind}, saved
+    )
+
+
+def check_tokenizer(tmp_path, model, config, saved):
+    peer = pytest.importorskip("sentence_transformers")
+    name, patterns = f"sentence-transformers/{model}", ["*.json", "model.safetensors"]
+    snapshot = huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+    folder = shutil.copytree(snapshot, tmp_path / "model")
+    for file, changes in [("tokenizer_config.json", config), ("tokenizer.json", saved)]:
+        content = json.loads((folder / file).read_bytes())
+        (folder / file).write_text(json.dumps({} if changes is None else content | changes))
+    texts = [text for text in TEXTS if text]
+    texts += ["I can't discard [MASK] [unused2] 中文", "the start " + "and on " * 200 + "the end "]
+    expected = peer.SentenceTransformer(str(folder), device="cpu").encode(texts)
+    emb = backbones.features(backbones.load(folder), texts)
+    shutil.rmtree(folder)
+    np.testing.assert_allclose(emb, expected, atol=1e-4, rtol=0)
