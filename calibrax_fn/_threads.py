@@ -9,6 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 
+from calibrax_fn._contract.options import jit_is_off
+
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 Setting: TypeAlias = Callable[[Any], contextlib.AbstractContextManager]
@@ -63,7 +65,7 @@ def _settings() -> dict[Setting, Any]:
     except ValueError:  # Under tracing there is only the abstract mesh.
         mesh = None
     return {option: option.value for option in _OPTIONS} | {
-        jax.disable_jit: jax.config.jax_disable_jit,  # pyright: ignore[reportAttributeAccessIssue]
+        jax.disable_jit: jit_is_off(),
         jax.set_mesh: None if mesh is None or mesh.empty else mesh,
         jax.sharding.use_abstract_mesh: jax.sharding.get_abstract_mesh(),
     }

@@ -13,7 +13,7 @@ def mappable(key: Key) -> Key:
 
     Threefry keys do. Of a batch of `rbg` keys, `vmap` uses only the first.
     """
-    typed = key if is_typed_key(key) else jax.random.wrap_key_data(key)
+    typed = key if is_typed_key(key) else jax.random.wrap_key_data(jnp.asarray(key))
     if str(jax.random.key_impl(typed)) == _THREEFRY:
         return key
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_THREEFRY)

@@ -20,6 +20,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def jit_is_off() -> bool:
+    """Whether the user is debugging under `jax.disable_jit`, and expects concrete values."""
+    return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def nan_unless(good: Any, dtype: Any = float) -> jax.Array:
     """1 where `good`, else NaN. It is `0 / 0`, since `jax_debug_nans` flags even an unused NaN."""
     factor = jnp.asarray(good).astype(dtype)

@@ -14,8 +14,8 @@ from calibrax_fn._contract.types import AnyArray, Size, typechecked
 from calibrax_fn.data.decoding import Transform, Warn, as_array, check_sizing, decode, warn_once
 from calibrax_fn.data.levels import PixelRange, check_pixel_range
 from calibrax_fn.data.split_names import split_mentioned, split_spelled
-from calibrax_fn.data.tables import Texts, plain
-from calibrax_fn.evaluation.identities import Column
+from calibrax_fn.data.tables import Texts
+from calibrax_fn.evaluation.identities import Column, plain
 from calibrax_fn.training.streams import Stream, stream
 
 

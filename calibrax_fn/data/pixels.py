@@ -65,7 +65,7 @@ def in_unit_range(pixels: Float[AnyArray, "*shape"]) -> Any:
     """The pixels, unless they are on another scale."""
     outside = (pixels < -_SLACK) | (pixels > 1 + _SLACK)
     if options.is_traced(outside):
-        return jnp.where(outside, jnp.nan, pixels)
+        return pixels * options.nan_unless(~outside, pixels.dtype)
     if outside.any():
         raise ValueError(
             f"Float images must be in [0, 1], but these span {pixels.min():g} to {pixels.max():g}."

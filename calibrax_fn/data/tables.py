@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -13,6 +11,7 @@ from jaxtyping import Shaped
 
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn.data import delimited, table_files
+from calibrax_fn.evaluation.identities import plain
 
 
 @runtime_checkable
@@ -97,12 +96,6 @@ def source_name(file: FilePath | Frame) -> str:
 def frame_header(frame: Any) -> list[Any]:
     """The names of the columns. Arrow's `columns` are their contents."""
     return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
-
-
-def plain(name: str) -> str:
-    """A name without the accidents of typing, such that `Class Name:` is `class_name`."""
-    folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".:")
-    return re.sub(r"[\s_-]+", "_", folded)
 
 
 def _names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:

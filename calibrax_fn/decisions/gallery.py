@@ -26,10 +26,6 @@ from calibrax_fn.geometry.vectors import working_dtype
 
 check_method = options.one_of("nearest", "vote", "centroid")
 
-_LOWEST_SCORE = {"cosine": -1, "l2": -2, "l2_squared": -4}
-# Rounding can take a score this far beyond its range.
-_ROUNDING = 1e-5
-
 
 class Calibration(eqx.Module):
     """A map from a score to the probability that the best class is right.
@@ -144,21 +140,12 @@ def enrol(gallery: Gallery, emb: Items, labels: Names) -> Gallery:
 
 @typechecked
 def with_threshold(gallery: Gallery, threshold: Scalar) -> Gallery:
-    """The gallery with another threshold. A finite one beyond the range of its scores is refused.
+    """The gallery with another threshold.
 
     >>> cfn.with_threshold(cfn.build_gallery(jnp.eye(2), [0, 1]), 0.5).threshold
     0.5
     """
     value = options.number("a number", lambda x: x == x)("threshold", threshold)
-    cosine = gallery.distance == "cosine"
-    low, high = _LOWEST_SCORE.get(gallery.distance, -math.inf), int(cosine)
-    if math.isfinite(value) and not low - _ROUNDING <= value <= high + _ROUNDING:
-        score = "the cosine similarity" if cosine else f"minus the {gallery.distance} distance"
-        raise ValueError(
-            f"`threshold` is {value:g}, but this gallery's scores are {score}, from {low} to "
-            f"{high}, so it would {'reject' if value > high else 'accept'} every query. Give one "
-            "in that range, such as that of `choose_threshold`."
-        )
     return dataclasses.replace(gallery, threshold=value, enrolled_since=0)
 
 

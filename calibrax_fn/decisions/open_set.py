@@ -16,6 +16,7 @@ from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.types import Scalar, typechecked
 from calibrax_fn.decisions.gallery import Calibration, Gallery, check_fits
 from calibrax_fn.decisions.prediction import predict
+from calibrax_fn.decisions.sample_sizes import check_supports, keeps_rate
 from calibrax_fn.evaluation.identities import (
     UNKNOWN,
     Name,
@@ -25,7 +26,6 @@ from calibrax_fn.evaluation.identities import (
     strangers_in,
 )
 from calibrax_fn.evaluation.own_rows import refuse_own_rows
-from calibrax_fn.evaluation.sample_sizes import check_supports, keeps_rate
 from calibrax_fn.evaluation.scoring import Queries
 from calibrax_fn.geometry.distances import keeps_lengths
 

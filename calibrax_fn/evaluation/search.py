@@ -67,7 +67,9 @@ def _top_k(query: Queries, gallery: Items | None, k: int, distance: str) -> Foun
         )
         scores, indices = map_blocks(lambda block, _: highest(block, k), matrix, None)
         finite = jnp.isfinite(queries).all(1, keepdims=True) & jnp.isfinite(items).all()
-        return jnp.where(finite, scores, jnp.nan), jnp.minimum(indices, len(items) - 1)
+        return scores * options.nan_unless(finite, scores.dtype), jnp.minimum(
+            indices, len(items) - 1
+        )
 
     return on_any_mesh(search, (query, gallery))
 

@@ -12,7 +12,6 @@ from calibrax_fn.evaluation.comparison import Comparison, compare
 from calibrax_fn.evaluation.identities import Names
 from calibrax_fn.evaluation.pair_counts import Steps, walk_pairs
 from calibrax_fn.evaluation.pairing import Pairing, pair_totals
-from calibrax_fn.evaluation.sample_sizes import check_supports
 from calibrax_fn.evaluation.scoring import Items, Queries
 
 _OPERATING_POINT = re.compile(r"(recall@precision|tar@far)=(\d*\.?\d+(?:e-?\d+)?)")
@@ -46,12 +45,11 @@ def global_metrics(
 
     Args:
         include: Any of `gap` (the list's average precision), `auc`, `eer` (equal error rate), and
-            operating points written like `"recall@precision=0.9"` and `"tar@far=1e-3"`. One that
-            allows an error in 1,000 is refused with fewer than 999 pairs to measure it on.
+            operating points written like `"recall@precision=0.9"` and `"tar@far=1e-3"`.
 
     >>> emb = jnp.array([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
-    >>> cfn.global_metrics(emb, ["cat", "cat", "dog"], include=("gap", "eer", "tar@far=0.5"))
-    {'gap': 1.0, 'eer': 0.0, 'tar@far=0.5': 1.0}
+    >>> cfn.global_metrics(emb, ["cat", "cat", "dog"], include=("gap", "eer", "tar@far=0.01"))
+    {'gap': 1.0, 'eer': 0.0, 'tar@far=0.01': 1.0}
     """
     names = [include] if isinstance(include, str) else list(include)
     for name in names:
@@ -68,18 +66,11 @@ def global_metrics(
 
 
 def check_measurable(pairing: Pairing, names: list[str]) -> None:
-    """Refuse metrics that these pairs are too few for."""
-    positives, negatives = (total // (1 + pairing.symmetric) for total in pair_totals(pairing))
-    if negatives == 0:
-        raise ValueError("All rows have one label, so there are no negative pairs to reject.")
+    """Refuse a target that is no share, and rows with no negative pair."""
     for name in names:
-        kind, _, number = name.partition("=")
-        target = options.fraction(name, float(number or 0))
-        # "No error among these pairs" claims nothing about a rate, so any number of them will do.
-        if kind == "tar@far" and target > 0:
-            check_supports(name, target, negatives, "negative pairs")
-        if kind == "recall@precision" and target < 1:
-            check_supports(name, 1 - target, positives, "positive pairs")
+        options.fraction(name, float(name.partition("=")[2] or 0))
+    if pair_totals(pairing)[1] == 0:
+        raise ValueError("All rows have one label, so there are no negative pairs to reject.")
 
 
 def pooled_metrics(comparison: Comparison, names: list[str], progress: bool) -> dict[str, float]:

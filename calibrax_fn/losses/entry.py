@@ -45,7 +45,7 @@ def loss_function(
     """
 
     run, checks = functools.partial(_run, distance, pairwise), {"sample_rate": sample_rate} | checks
-    return functools.partial(compiled_entry, prepare=_prepare, run=run, checks=checks)
+    return lambda function: compiled_entry(function, prepare=_prepare, run=run, checks=checks)
 
 
 def joined(

@@ -3,8 +3,8 @@
 Where the epoch is cut has no effect on its bits: one compiled loop runs every chunk.
 """
 
-import time
 from collections.abc import Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 import jax
@@ -52,12 +52,12 @@ def in_chunks(
         while done < min(first + len(schedule.number), count):
             due = count if every is None else done + every - done % every
             stop = min(done + pace, due, first + len(schedule.number), count)
-            span, began = np.array([done - first, stop - first], np.int32), time.perf_counter()
+            span, began = np.array([done - first, stop - first], np.int32), perf_counter()
             state, pending, log = plan.scan(
                 examples.size, state, pending, schedule, data, usable, span
             )
             log = {name: np.asarray(column)[slice(*span)] for name, column in log.items()}
-            rate = (stop - done) / (time.perf_counter() - began)
+            rate = (stop - done) / (perf_counter() - began)
             pace = hosts.agreed_number(min(max(int(rate * _SECONDS), 1), count))
             rows, done = indices[done:stop], stop
             yield Chunk(state, log, rows, done, pace)

@@ -33,7 +33,7 @@ def digest(tree: PyTree) -> str:
     hashed = hashlib.sha256()
     for leaf in map(_on_host, jax.tree.leaves(tree)):
         held = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
-        hashed.update(held.reshape(-1).view(np.uint8))
+        hashed.update(held.reshape(-1).view(np.uint8).data)
     return hashed.hexdigest()[:24]
 
 

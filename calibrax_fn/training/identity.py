@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from calibrax_fn._contract.facts import attempt
 from calibrax_fn.losses.freezing import unmarked
@@ -162,14 +161,14 @@ def differences(then: Record, now: Record, examples: Examples) -> list[Change]:
         return not alike(a, b, _TOLERANCES[name]) if name in _TOLERANCES else a != b
 
     changed = {name for name in CHANGES if differs(name)}
-    found = [
+    found: list[Change] = [
         name
         for name in CHANGES
         if name in changed and not _COMPUTED_FROM.get(name, set()) & changed
     ]
     # A source that augments at random, as a torch Dataset may, differs even from itself.
     if "inputs" in found and then["inputs"]["size"] == examples.size:
-        again: PyTree = _inputs(examples) if now["inputs"]["all"] is None else now["inputs"]
+        again = _inputs(examples) if now["inputs"]["all"] is None else now["inputs"]
         if not _same_inputs(now["inputs"], again):
             found.remove("inputs")
     return found

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from calibrax_fn._contract.options import jit_is_off
 from calibrax_fn._contract.placement import split_along
 from calibrax_fn._contract.types import Key
 from calibrax_fn.losses.freezing import roles, unfreeze
@@ -37,7 +38,6 @@ def in_micro_batches(
     # Every `count`-th example, so that each micro-batch has rows on every device of a mesh.
     rows = np.arange(size + -size % count).reshape(-1, count).T % size
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def one(part: tuple[PyTree, Key]) -> PyTree:
         try:
             emb, new_state = run(unfreeze(model_state), split_along(part[0], 0), part[1])
@@ -52,5 +52,6 @@ def in_micro_batches(
         return emb
 
     parts = jax.tree.map(lambda x: x[rows], batch), jax.random.split(key, count)
-    stacked = jax.lax.map(one, parts)
+    # With `jit` off the model should see concrete values, which it would not under a checkpoint.
+    stacked = jax.lax.map(one if jit_is_off() else jax.checkpoint(one), parts)  # pyright: ignore[reportPrivateImportUsage]
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:size], stacked)

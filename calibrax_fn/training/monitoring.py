@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from calibrax_fn.evaluation.directions import metric_direction
 from calibrax_fn.losses.combined import Combined
 from calibrax_fn.losses.freezing import unmarked
+from calibrax_fn.losses.memory_bank import MemoryBank
 from calibrax_fn.training.history import History, best_epoch
 
 
@@ -57,7 +58,7 @@ def known_mode(name: str, loss_params: Any, validated: tuple[str, ...] | None) -
 def _is_part_of_loss(path: list[str], params: Any) -> bool:
     """Whether `loss/<path>` is the value of a part of a combined or a Matryoshka loss."""
     for step in path:
-        while hasattr(params, "params"):
+        if isinstance(params, MemoryBank):
             params = params.params
         if isinstance(params, Combined) and step in params.parts:
             params = params.parts[step]

@@ -1,5 +1,6 @@
 """Everything that `fit` can find out about a run before its first step."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 from calibrax_fn._contract.facts import attempt
+from calibrax_fn._contract.options import jit_is_off
 from calibrax_fn.geometry.distances import keeps_lengths
 from calibrax_fn.training.data_checks import check_batches, check_finite, check_labels
 from calibrax_fn.training.examples import Examples, fetch, take
@@ -46,9 +48,8 @@ def preflight(train_epoch: Callable[..., Any], state: TrainState, examples: Exam
                 ),
                 (fetch(inputs, np.zeros(1, int)), take(labels, slice(1))),
             )
-            # Someone who has switched `jit` off expects their code to see no tracers.
-            tracing = not jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
-            traced = attempt(lambda: loss_facts(plan.recipe, state, *batch)) if tracing else None
+            trace = functools.partial(loss_facts, plan.recipe, state, *batch)
+            traced = None if jit_is_off() else attempt(trace)
         facts, names = traced or ([], [])
         check_batches(facts, batches, labels)
         if traced and found.bare:

@@ -12,6 +12,7 @@ import jax
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
+from calibrax_fn._contract.options import jit_is_off
 from calibrax_fn.training.cpu_kernels import REPLACEMENTS
 
 
@@ -19,7 +20,7 @@ def with_fast_kernels(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The same function of arrays, with the replacements made however deep they are nested."""
 
     def rewritten(*args: PyTree) -> PyTree:
-        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        if jit_is_off():
             return function(*args)
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         results = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Bool, Integer, PyTree
 
+from calibrax_fn._contract.options import jit_is_off
 from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import AnyArray
 from calibrax_fn.geometry.reductions import mean_of
@@ -107,7 +108,7 @@ def _scan_span(
     span: Integer[AnyArray, "2"],
 ) -> tuple[PyTree, Log]:
     """`lax.scan` between bounds that are traced."""
-    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+    if jit_is_off():
         carry, log = jax.lax.scan(step, carry, take(schedule, slice(*span.tolist())))
         around = int(span[0]), len(schedule.number) - int(span[1])
         return carry, jax.tree.map(lambda x: jnp.pad(x, [around] + [(0, 0)] * (x.ndim - 1)), log)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from calibrax_fn._contract.options import is_traced, nan_unless, size
+from calibrax_fn._contract.options import is_traced, jit_is_off, nan_unless, size
 from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import Size, Where, typechecked
 from calibrax_fn.losses.calling import NEW_PARAMS, call_loss, finite_where_masked
@@ -173,9 +173,8 @@ def _loss_of(
     def update(params: PyTree) -> PyTree:
         return call_loss(loss, params, emb, labels, key, where)[1].get(NEW_PARAMS, params)
 
-    # The check traces the loss, which is not what someone who has switched `jit` off wants to see.
     has_state = NEW_PARAMS in aux or any(role.state for role in roles(params))
-    if has_state and not jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+    if has_state and not jit_is_off():
         check_updates(params, update)
     new_params = packed(aux.pop(NEW_PARAMS, params))
     return value, (new_params, jax.tree.map(jnp.asarray, aux))

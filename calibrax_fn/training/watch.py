@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +49,7 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
         if plan is None or not (last or (epoch >= 16 and epoch.bit_count() == 1)):
             return
         with apart(plan.recipe.layout, after):
-            check("collapsed", lambda: _collapsed(plan, found, start, after))
+            check("collapsed", lambda: _collapsed(plan, found, start, after, history[-1]["loss"]))
             if last:
                 check("statistics", lambda: _stale_statistics(plan, found, start, after))
 
@@ -111,7 +110,9 @@ def _spread(points: Float[np.ndarray, "rows dim"]) -> float:
     return float(np.sqrt(2 * points.var(0, ddof=1).sum()))
 
 
-def _collapsed(plan: Plan, found: Found, start: TrainState, state: TrainState) -> str | None:
+def _collapsed(
+    plan: Plan, found: Found, start: TrainState, state: TrainState, loss: float
+) -> str | None:
     """Whether examples of different classes lie together, and no further apart than at first."""
     inputs, labels, size = found.examples
     rows = some_rows(size, MODEL_ROWS)
@@ -129,7 +130,12 @@ def _collapsed(plan: Plan, found: Found, start: TrainState, state: TrainState) -
         return _spread(points if found.keeps_lengths else points / np.maximum(lengths, 1e-30))
 
     now = spread(state)
-    if now >= _COLLAPSED or now > spread(start):
+    if now >= 3 * _COLLAPSED:
+        return None
+    first = spread(start)
+    shrunk = now <= first / 3 or now <= min(first, _COLLAPSED)
+    # With a small margin, a small cloud can be sound. Its loss is then far below its distances.
+    if not shrunk or (abs(loss) < now / 4 and now > first / 30):
         return None
     return (
         f"The embeddings have collapsed to a point: after epoch {int(state.epoch)}, examples of "
@@ -140,28 +146,27 @@ def _collapsed(plan: Plan, found: Found, start: TrainState, state: TrainState) -
 
 
 def _stale_statistics(plan: Plan, found: Found, start: TrainState, state: TrainState) -> str | None:
-    """Whether inference is further from training than two training batches are from each other."""
+    """Whether inference differs from training by more than the rest of a batch can explain."""
     old, new = (jax.tree.leaves(jax.device_get(s.model_state)) for s in (start, state))
     if all(map(np.array_equal, old, new)):
         return None
     indices = np.asarray(sample_batches(plan, state.key, found.examples).indices)
-    shared = -(-plan.batch_size // 2)
-    other = np.concatenate([indices[0, :shared], indices[len(indices) // 2, shared:]])
-    batches = [jax.device_get(fetch(found.examples.inputs, rows)) for rows in (indices[0], other)]
+    shared = np.arange(plan.batch_size) % 4 == 0
 
-    def embedded(*arguments: Any, **mode: bool) -> np.ndarray:
-        return _rows_of(plan.probes.model(state, *arguments, **mode)[1])[:shared]
+    def embedded(number: int, *, inference: bool = False) -> np.ndarray:
+        """Every fourth row of the first batch, among the rows of another."""
+        rows = np.where(shared, indices[0], indices[number % len(indices)])
+        batch = jax.device_get(fetch(found.examples.inputs, rows))
+        return _rows_of(plan.probes.model(state, batch, number, inference=inference)[1])
 
-    first, second = embedded(batches[0], 0), embedded(batches[1], 1)
-    gap = np.sqrt(
-        np.square(embedded(batches[0], 0, inference=True) - (first + second) / 2).sum(1).mean()
-    )
-    noise = np.sqrt(np.square(first - second).sum(1).mean())
-    if gap <= max(2 * noise, 0.25 * _spread(first)):
+    whole = [embedded(number) for number in range(4)]
+    passes, spread = np.stack(whole)[:, shared], _spread(whole[0])
+    gap = np.square(embedded(0, inference=True)[shared] - passes.mean(0)).sum(1).mean()
+    if gap <= max(3 * passes.var(0, ddof=1).sum(1).mean(), (spread / 4) ** 2):
         return None
     return (
         "The model's running statistics lag behind its weights, so `embed` gives other embeddings "
-        f"than training saw (by {gap / _spread(first):.0%} of their spread). BatchNorm's "
-        f"`momentum` is too high for a run of {int(state.step)} steps: at the usual default of "
-        "0.99 it averages over the last 100. Pass `momentum=0.9`, or decay the learning rate."
+        f"than training saw, by {gap**0.5 / spread:.0%} of their spread. BatchNorm's `momentum` is "
+        f"too high for a run of {int(state.step)} steps: the usual default, 0.99, averages over "
+        "the last 100. Pass `momentum=0.9`, or decay the learning rate."
     )

@@ -79,3 +79,15 @@ def test_bfloat16_stays_bfloat16(folders, kind):
     half = jax.tree.map(lambda x: np.asarray(x).astype(jnp.bfloat16), backbone)
     emb, _ = jax.eval_shape(lambda: backbones.apply(half, None, batch, KEY, inference=False))
     assert (emb.shape, emb.dtype) == ((8, tiny.DIM), jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "sizes"),
+    [("resnet", "image_size", (32, 64)), ("bert", "max_length", (4, 6))],
+)
+def test_a_checkpoint_needs_the_preprocessing_that_it_had(folders, tmp_path, name, setting, sizes):
+    same, other = (backbones.load(folders[name], **{setting: size}) for size in sizes)
+    cfn.save_checkpoint(tmp_path, start(cfn.freeze(same)))
+    cfn.load_model(tmp_path, same, apply=backbones.apply)
+    with pytest.raises(cfn.CheckpointError, match=rf"{setting}` at {sizes[0]}.* {sizes[1]}"):
+        cfn.load_model(tmp_path, other, apply=backbones.apply)

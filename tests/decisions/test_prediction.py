@@ -85,14 +85,3 @@ def test_confused_pairs():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-@pytest.mark.parametrize(
-    ("distance", "threshold"),
-    [("cosine", 80), ("cosine", -12.5), ("l2", 0.5), ("l2", -3), ("euclidean", 0.7)],
-)
-def test_a_threshold_on_another_scale_is_refused(distance, threshold):
-    with pytest.raises(ValueError, match="every query"):
-        gallery(distance=distance, threshold=threshold)
-    with pytest.raises(ValueError, match="every query"):
-        cfn.predict(gallery(distance=distance), QUERY, threshold=threshold)

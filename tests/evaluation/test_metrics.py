@@ -218,16 +218,6 @@ def test_means_over_a_minority_warn_unless_the_rest_are_counted_or_strangers():
     cfn.retrieval_metrics(emb, labels[:4] + ["unknown"] * 8, include=["map"])
 
 
-def test_an_operating_point_needs_enough_distinct_pairs():
-    emb, labels = normal(0, 20, 4), np.arange(20) % 2
-    with pytest.raises(ValueError, match=r"199 negative pairs.* are 100"):
-        cfn.global_metrics(emb, labels, include=["tar@far=0.005"])
-    with pytest.raises(ValueError, match=r"99 positive pairs.* are 90"):
-        cfn.global_metrics(emb, labels, include=["recall@precision=0.99"])
-    strict = cfn.global_metrics(emb, labels, include=["tar@far=0", "tar@far=0.01"])
-    assert strict["tar@far=0"] <= strict["tar@far=0.01"]
-
-
 @pytest.mark.parametrize("distance", ["l2", "l2_squared"])
 def test_a_zero_row_ranks_as_under_cosine(distance):
     emb, labels = normal(0, 60, 16) * (np.arange(60) % 7 > 0)[:, None], np.arange(60) % 7

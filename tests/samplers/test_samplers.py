@@ -80,3 +80,12 @@ def test_distractors_are_classes_of_one_and_take_turns():
         sampler(jax.random.key(0), labels % 6, size=60, batch_size=10)
     with pytest.raises(ValueError, match="less the 2 distractors"):
         sampler(jax.random.key(0), labels, size=60, batch_size=12)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_balanced_batches_with_other_kinds_of_key(impl):
+    labels = np.arange(160) % 10
+    batches = cfn.class_balanced(4)(jax.random.key(0, impl=impl), labels, size=160, batch_size=20)
+    assert batches.mask.all()
+    assert sorted(np.ravel(batches.indices)) == list(range(160))
+    assert all(set(np.bincount(row)) <= {0, 4} for row in labels[batches.indices])

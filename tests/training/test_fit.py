@@ -1,5 +1,6 @@
 from functools import partial, wraps
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,7 +101,15 @@ def test_nothing_that_is_not_ours_is_deleted(tmp_path):
 MINED = cfn.mined_loss(cfn.triplet_loss, partial(cfn.mine_semihard, max_positives=2))
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
+WRAPPERS = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "filter_jit": eqx.filter_jit,
+    "own": lambda f: lambda *arguments: jax.jit(f)(*arguments),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -175,6 +184,25 @@ def test_a_wrapper_around_the_epoch_is_never_bypassed(tmp_path):
     assert len(calls) == 2
     with pytest.raises(ValueError, match="the very function"):
         run(checkpoint_dir=tmp_path, checkpoint_batches=2)
+
+
+def test_data_that_a_wrapper_changes_is_checked_as_it_arrives():
+    train_epoch = cfn.make_train_epoch(cfn.cosface_loss, SGD, 16)
+    state = linear_state(SGD, cfn.init_proxies(4, 3, key=KEY))
+    shifted = cfn.fit(lambda s, x, y: train_epoch(s, x, y - 1), state, INPUTS, LABELS + 1, 1)[0]
+    assert_same_bits(shifted, train_epoch(state, INPUTS, LABELS)[0])
+
+
+def test_an_epoch_of_ones_own(tmp_path):
+    step = cfn.make_train_step(cfn.supcon_loss, SGD)
+
+    def own(state, inputs, labels):
+        state, log = step(state, inputs, labels)
+        return eqx.tree_at(lambda s: s.epoch, state, state.epoch + 1), {"loss": log["loss"][None]}
+
+    for epochs in (1, 3):
+        state, _ = cfn.fit(own, linear_state(SGD), INPUTS, LABELS, epochs, checkpoint_dir=tmp_path)
+    assert state.step == 3
 
 
 def test_a_sampler_that_points_past_the_data():

@@ -37,18 +37,17 @@ def on_two_hosts(program, folder, code=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    folders = folder if isinstance(folder, list) else [folder] * 2
     command = [
         sys.executable,
         *program,
-        folder,
-        "--coordinator",
-        address,
-        "--processes",
-        "2",
-        "--id",
     ]
+    options = ["--coordinator", address, "--processes", "2", "--id"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": ROOT}
-    processes = [subprocess.Popen([*command, index], **pipes) for index in "01"]
+    processes = [
+        subprocess.Popen([*command, own, *options, index], **pipes)
+        for index, own in zip("01", folders)
+    ]
     try:
         outputs = [process.communicate(timeout=240)[0] for process in processes]
     finally:
@@ -76,3 +75,10 @@ def test_two_hosts_match_one_and_resume_bit_for_bit(tmp_path):
     )
     assert_same_bits(resumed, whole)
     assert_close(*[jax.device_get((s.model, s.loss_params)) for s in (whole, alone)], 1e-3)
+
+
+@pytest.mark.slow
+def test_two_hosts_whose_folders_are_not_shared(tmp_path):
+    outputs = on_two_hosts([several_hosts.__file__], [tmp_path / "a", tmp_path / "b"], code=1)
+    assert all("file system that all hosts share" in output for output in outputs)
+    assert not list(tmp_path.glob("*/*"))

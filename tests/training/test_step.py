@@ -83,6 +83,13 @@ def test_a_batch_that_is_not_finite_changes_only_the_key():
     assert_same_bits(eqx.tree_at(lambda s: s.key, new, state.key), state)
 
 
+def test_a_masked_input_may_hold_anything():
+    step, where = cfn.make_train_step(cfn.supcon_loss, optax.sgd(1)), np.arange(44) != 5
+    spoiled, start = np.where(where[:, None], INPUTS, np.nan), linear_state(optax.sgd(1))
+    expected = step(start, INPUTS[where], LABELS[where])[0]
+    assert_close(step(start, spoiled, LABELS, where=where)[0].model, expected.model)
+
+
 def test_aux_is_logged_and_renews_untrained_state():
     def counting(params, emb, labels, key, *, has_aux=False):
         value = params["weight"] * jnp.square(emb).mean()

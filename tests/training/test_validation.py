@@ -59,7 +59,7 @@ def loaded(rows):
         ({"distnace": "l2"}, "distnace"),
         ({"distance": "cosin"}, "`distance` must be one of"),
         ({"include": ()}, "`include` is empty"),
-        ({"include": ["tar@far=1e-6"]}, "negative pairs"),
+        ({"include": ["tar@far=2"]}, "must be in"),
         ({"query_groups": [1, 2]}, "each of 44 rows"),
         ({"labels": range(44)}, "No query has a match"),
         ({"gallery_inputs": INPUTS}, "`gallery_inputs` and `gallery_labels`"),
