@@ -3,6 +3,7 @@
 Where the epoch is cut has no effect on its bits: one compiled loop runs every chunk.
 """
 
+import functools
 from collections.abc import Iterator
 from time import perf_counter
 from typing import NamedTuple
@@ -10,23 +11,26 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Integer, PyTree
+from jaxtyping import Integer, PyTree
 
 from calibrax_fn._threads import in_threads
+from calibrax_fn.samplers.batches import Batches
 from calibrax_fn.training import hosts
 from calibrax_fn.training.examples import Examples
 from calibrax_fn.training.layout import from_local_columns, local_columns, placed
-from calibrax_fn.training.plan import Plan, draw_batches
+from calibrax_fn.training.plan import Plan, check_drawn, draw_batches
 from calibrax_fn.training.scanning import Schedule, nothing_pending
 from calibrax_fn.training.state import TrainState
 from calibrax_fn.training.streams import Stream, batches_per_chunk, load
 
 # Ctrl-C waits for the end of a chunk.
 _SECONDS = 1.0
+# A state of more numbers is copied once for the epoch, and not by each chunk.
+_LARGE_STATE = 2**20
 
 
 class Chunk(NamedTuple):
-    """The outcome of some batches. The next chunk uses up its state."""
+    """The outcome of some batches. The next chunk may use up its state."""
 
     state: TrainState
     log: dict[str, np.ndarray]
@@ -41,25 +45,32 @@ def in_chunks(
     """The rest of the state's epoch. A chunk ends at each multiple of `every` batches."""
     layout, streamed = plan.recipe.layout, isinstance(examples.inputs, Stream)
     state, batches = draw_batches(plan, state, examples)
-    indices, masks, usable = map(np.asarray, (batches.indices, batches.mask, batches.feasible))
-    done, count = int(state.position), len(indices)
+    # In memory the check waits until the first chunk is under way, which hides the sampler's time.
+    checked = functools.cache(lambda: check_drawn(plan, batches, examples.size))
+    if streamed:
+        checked()
+    done, count = int(state.position), len(batches.indices)
     if done >= count:
         raise ValueError(f"The state is {done} batches into an epoch, but one has only {count}.")
-    data = None if streamed else examples.inputs, examples.labels
-    data = jax.tree.map(jnp.asarray, placed(layout, data))
-    state, pending = placed(layout, _copied((state, nothing_pending(state, plan.group))))
-    for first, schedule in _schedules(plan, examples.inputs, indices, masks, done):
+    data = placed(layout, (None if streamed else examples.inputs, examples.labels))
+    data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), data)
+    scan, carry = plan.scan, (state, nothing_pending(state, plan.group))
+    if sum(leaf.size for leaf in jax.tree.leaves(state)) > _LARGE_STATE:
+        scan, carry = plan.scan_in_place, _copied(carry)
+    state, pending = placed(layout, carry)
+    for first, schedule in _schedules(plan, examples.inputs, batches, done):
         while done < min(first + len(schedule.number), count):
             due = count if every is None else done + every - done % every
             stop = min(done + pace, due, first + len(schedule.number), count)
             span, began = np.array([done - first, stop - first], np.int32), perf_counter()
-            state, pending, log = plan.scan(
-                examples.size, state, pending, schedule, data, usable, span
+            state, pending, log = scan(
+                examples.size, state, pending, schedule, data, batches.feasible, span
             )
+            checked()
             log = {name: np.asarray(column)[slice(*span)] for name, column in log.items()}
             rate = (stop - done) / (perf_counter() - began)
-            pace = hosts.agreed_number(min(max(int(rate * _SECONDS), 1), count))
-            rows, done = indices[done:stop], stop
+            pace = hosts.agreed_json(min(max(int(rate * _SECONDS), 1), count))
+            rows, done = np.asarray(batches.indices)[done:stop], stop
             yield Chunk(state, log, rows, done, pace)
 
 
@@ -72,15 +83,15 @@ def _copied(tree: PyTree) -> PyTree:
 def _schedules(
     plan: Plan,
     inputs: PyTree,
-    indices: Integer[np.ndarray, "batches batch"],
-    masks: Bool[np.ndarray, "batches batch"],
+    batches: Batches,
     done: int,
 ) -> Iterator[tuple[int, Schedule]]:
     """Schedules of one length, each with the place of its first batch in the epoch."""
-    count, layout = len(indices), plan.recipe.layout
+    count, layout = len(batches.indices), plan.recipe.layout
     if not isinstance(inputs, Stream):
-        yield 0, Schedule(np.arange(count) + 1, indices, masks)
+        yield 0, Schedule(np.arange(count) + 1, batches.indices, batches.mask)
         return
+    indices, masks = np.asarray(batches.indices), np.asarray(batches.mask)
     length = min(batches_per_chunk(inputs, plan.batch_size), count)
     columns, starts = local_columns(layout, plan.batch_size), range(done, count, length)
 

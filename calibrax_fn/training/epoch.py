@@ -16,7 +16,7 @@ from calibrax_fn.training.data_checks import check_labels
 from calibrax_fn.training.examples import Examples, as_examples
 from calibrax_fn.training.layout import apart, make_layout, placed
 from calibrax_fn.training.optimizers import Optimizer
-from calibrax_fn.training.plan import Plan, announce, draw_batches
+from calibrax_fn.training.plan import Plan, announce, check_drawn, draw_batches
 from calibrax_fn.training.probes import make_probes
 from calibrax_fn.training.scanning import Schedule, nothing_pending, scan_batches
 from calibrax_fn.training.state import TrainState
@@ -72,7 +72,7 @@ def make_train_epoch(
     program = functools.partial(scan_batches, recipe, group)
     scan = jax.jit(program, static_argnums=0)
     in_place = jax.jit(program, static_argnums=0, donate_argnums=(1, 2))
-    plan = Plan(recipe, rows, group, sampler or shuffled, in_place, make_probes(recipe))
+    plan = Plan(recipe, rows, group, sampler or shuffled, scan, in_place, make_probes(recipe))
 
     @typechecked
     def train_epoch(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
@@ -91,6 +91,7 @@ def make_train_epoch(
                 logs.append(chunk.log)
             return state, jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *logs)
         state, batches = draw_batches(plan, state, examples)
+        check_drawn(plan, batches, examples.size)
         schedule = Schedule(np.arange(len(batches.mask)) + 1, batches.indices, batches.mask)
         pending, data = placed(layout, (nothing_pending(state, group), examples[:2]))
         # Under tracing the scan cannot start part-way, so such a state counts as bad input.

@@ -13,18 +13,21 @@ from calibrax_fn._contract.types import is_typed_key
 # For each leaf, its shape and then a digest of its integers, or a few numbers for its floats.
 Fingerprint: TypeAlias = list[list[Any]]
 
-_MOST_NUMBERS = 2**27
-_WIDTH, _PROJECTIONS = 2048, 3
+_MOST_NUMBERS = 2**28
+_PIECE, _WIDTH = 2**18, 2048
+# NumPy promises never to change what this generator draws.
+_DIRECTIONS = np.random.RandomState(0).standard_normal((_WIDTH, 3)).astype(np.float32)
 
 
 def fingerprint(tree: PyTree) -> Fingerprint:
-    """Of a larger array than 2²⁷ numbers, it covers evenly spaced rows that hold about so many."""
+    """Of a larger array than 2²⁸ numbers, it covers evenly spaced rows that hold about so many."""
     prints = []
     for leaf in map(_on_host, jax.tree.leaves(tree)):
-        step = -(-leaf.size // _MOST_NUMBERS)
-        rows = leaf[::step] if step > 1 else leaf
+        rows = np.atleast_1d(leaf)[:: max(-(-leaf.size // _MOST_NUMBERS), 1)]
+        step = max(_PIECE * len(rows) // max(rows.size, 1), 1)
+        pieces = [rows[start : start + step] for start in range(0, len(rows), step)]
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
-        prints.append([str(leaf.shape), *(_projections(rows) if floating else [digest(rows)])])
+        prints.append([str(leaf.shape), *(_projections(pieces) if floating else [digest(pieces)])])
     return prints
 
 
@@ -53,19 +56,16 @@ def _on_host(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if typed else leaf)
 
 
-def _projections(values: np.ndarray) -> list[float]:
+def _projections(pieces: list[np.ndarray]) -> list[float]:
     """The norm, and random projections: a change of any kind moves each by about its own norm."""
-    flat = np.asarray(values, np.float32).ravel()
-    whole = flat.size - flat.size % _WIDTH
-    body, tail = flat[:whole].reshape(-1, _WIDTH), flat[whole:]
+    squares, rows = 0.0, [np.zeros((0, 3))]
     with np.errstate(all="ignore"):
-        across = _DIRECTIONS[:, : len(tail)] @ tail
-        rows = np.vstack([body @ _DIRECTIONS.T, across], dtype=np.float64)
-        squares = np.einsum("ij,ij->i", body, body).sum(dtype=np.float64) + tail @ tail
-        down = np.random.RandomState(1).standard_normal(rows.shape) if whole else 1
-        found = [np.sqrt(squares), *(rows * down).sum(0)]
-    return np.nan_to_num(found, posinf=0, neginf=0).tolist()
-
-
-# NumPy promises never to change what this generator draws.
-_DIRECTIONS = np.random.RandomState(0).standard_normal((_PROJECTIONS, _WIDTH)).astype(np.float32)
+        for piece in pieces:
+            flat = np.asarray(piece, np.float32).ravel()
+            whole = flat.size - flat.size % _WIDTH
+            squares += float(flat @ flat)
+            rows.append(flat[:whole].reshape(-1, _WIDTH) @ _DIRECTIONS)
+            rows.append(flat[None, whole:] @ _DIRECTIONS[: flat.size - whole])
+        stacked = np.concatenate(rows)
+        signs = np.random.RandomState(1).choice([-1, 1], stacked.shape)
+        return np.nan_to_num([squares**0.5, *(stacked * signs).sum(0)], posinf=0, neginf=0).tolist()

@@ -19,7 +19,7 @@ from calibrax_fn.training.chunks import in_chunks
 from calibrax_fn.training.data_checks import check_finite
 from calibrax_fn.training.examples import Examples, as_examples, fetch
 from calibrax_fn.training.history import History, plain, stop_if_persistent, summary
-from calibrax_fn.training.hosts import is_leader
+from calibrax_fn.training.hosts import agreed_json, is_leader
 from calibrax_fn.training.layout import apart
 from calibrax_fn.training.monitoring import (
     Monitor,
@@ -149,15 +149,16 @@ def fit(
             metrics = summary(epoch, log)
             with _saving_if_it_fails(functools.partial(save, state, log)):
                 if epoch_callback is not None:
-                    metrics |= plain(epoch_callback(state, dict(metrics)), epoch)
+                    metrics |= agreed_json(plain(epoch_callback(state, dict(metrics)), epoch))
                 if rule is not None:
                     metrics |= verdict(metrics, history, rule)
             history.append(metrics)
             log, ends = {}, epoch == last or bool(metrics.get("stop"))
             if ends or epoch % every == 0 or metrics.get("best"):
                 save(state, log)
-            watch(before, state, history, ends)
-            bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
+            watch(before, state, history, 0 if ends else last - epoch)
+            if shown:
+                bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
             bar.update()
             if ends:
                 break
@@ -205,11 +206,10 @@ def _epoch_in_chunks(
     def log() -> dict[str, np.ndarray]:
         return {name: np.concatenate(columns) for name, columns in parts.items()}
 
-    quick = pace >= count
-    with (
-        apart(plan.recipe.layout, state),
-        progress_bar(count - done, "batch", shown and not quick) as bar,
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(apart(plan.recipe.layout, state))
+        slow = shown and pace < count
+        bar = stack.enter_context(progress_bar(count - done, "batch", True)) if slow else None
         for state, new, rows, done, pace in in_chunks(plan, state, examples, every, pace):  # noqa: B007, B020
             for name, column in new.items():
                 parts.setdefault(name, []).append(column)
@@ -220,5 +220,6 @@ def _epoch_in_chunks(
                 stop_if_persistent(epoch + 1, log()["skipped"], whole=False)
             if every and done % every == 0 and done < count:
                 save(state, log())
-            bar.update(len(rows))
+            if bar is not None:
+                bar.update(len(rows))
     return state, log(), pace

@@ -37,7 +37,7 @@ def summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
     if skipped.any():
         stop_if_persistent(epoch, skipped, whole=True)
         warnings.warn(_skips(epoch, skipped), stacklevel=2)
-    means = {name: float(x[~skipped].astype(np.float64).mean()) for name, x in columns.items()}
+    means = {name: float(x[~skipped].mean(dtype=np.float64)) for name, x in columns.items()}
     return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
 
 

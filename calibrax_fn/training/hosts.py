@@ -1,6 +1,7 @@
 """Keeping the processes of a `jax.distributed` run in step."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,9 +25,13 @@ def agreed(value: bytes) -> bytes:
     return np.asarray(shared, np.uint8).tobytes()
 
 
-def agreed_number(value: int) -> int:
-    """The leader's number."""
-    return int.from_bytes(agreed(value.to_bytes(8)))
+def agreed_json(value: Any) -> Any:
+    """The leader's value, of any size."""
+    if jax.process_count() == 1:
+        return value
+    text = json.dumps(value).encode()
+    length = int.from_bytes(agreed(len(text).to_bytes(8)))
+    return json.loads(agreed(text.ljust(length)[:length]))
 
 
 def on_all(holds: bool) -> bool:

@@ -28,7 +28,8 @@ class Plan(NamedTuple):
     batch_size: int
     group: int
     sampler: Sampler
-    scan: Callable[..., tuple[TrainState, PyTree, Log]]  # Uses up the state that it is given.
+    scan: Callable[..., tuple[TrainState, PyTree, Log]]
+    scan_in_place: Callable[..., tuple[TrainState, PyTree, Log]]  # Uses up the state it is given.
     probes: Probes
 
 
@@ -87,7 +88,7 @@ def draw_batches(plan: Plan, state: TrainState, examples: Examples) -> tuple[Tra
 
 
 def sample_batches(plan: Plan, key: Any, examples: Examples) -> Batches:
-    """What the sampler draws with this key, checked as far as it is concrete."""
+    """What the sampler draws with this key."""
     size = examples.size
     if size == 0:
         raise ValueError("`inputs` holds no examples.")
@@ -97,18 +98,24 @@ def sample_batches(plan: Plan, key: Any, examples: Examples) -> Batches:
         raise ValueError(
             f"The sampler must give batches of shape {wanted}, but gave {batches.indices.shape}."
         )
+    return batches
+
+
+def check_drawn(plan: Plan, batches: Batches, size: int) -> None:
+    """Refuse concrete batches that point past the data, or mask rows for a loss that cannot."""
     if not is_traced(batches.indices):
         indices = np.asarray(batches.indices)
         if indices.min() < 0 or indices.max() >= size:
             raise ValueError(f"The sampler gave indices outside the {size} examples.")
-    if not traits_of(plan.recipe.loss).masks and not is_traced(batches.mask):
+    if not is_traced(batches.mask):
         masks = np.asarray(batches.mask)
-        if not (masks.all(1) | (masks == last_mask(size, plan.batch_size)).all(1)).all():
+        partial = masks[~masks.all(1)]
+        foreseen = not len(partial) or (partial == last_mask(size, plan.batch_size)).all()
+        if not foreseen and not traits_of(plan.recipe.loss).masks:
             raise ValueError(
                 "The sampler masks rows, as it does for a class with fewer than `per_class` "
                 "examples, but the loss, or a part of it, has no keyword `where`."
             )
-    return batches
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from calibrax_fn.training.data_checks import check_batches, check_finite, check_
 from calibrax_fn.training.examples import Examples, fetch, take
 from calibrax_fn.training.layout import apart, placed
 from calibrax_fn.training.optimizers import check_optimizer
-from calibrax_fn.training.plan import Found, draw_batches, find_plan
+from calibrax_fn.training.plan import Found, check_drawn, draw_batches, find_plan
 from calibrax_fn.training.probes import loss_facts
 from calibrax_fn.training.state import TrainState
 from calibrax_fn.training.streams import Stream
@@ -39,6 +39,7 @@ def preflight(train_epoch: Callable[..., Any], state: TrainState, examples: Exam
         check_optimizer(state.opt_state)
         with apart(plan.recipe.layout, state):
             batches = draw_batches(plan, state, found.examples)[1]
+            check_drawn(plan, batches, found.examples.size)
             state, in_memory = placed(plan.recipe.layout, (state, in_memory))
             inputs, labels, _ = found.examples
             check_labels(plan.recipe.loss, state, inputs, labels)

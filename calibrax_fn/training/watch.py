@@ -24,13 +24,15 @@ _COLLAPSED = 0.05
 
 
 def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
-    """`watch(before, after, history, last)`, to call after each epoch. It warns once per cause."""
+    """`watch(before, after, history, epochs_left)`, to call after each epoch. It warns once."""
     trained = jax.tree.leaves(trainable_mask((start.model, start.loss_params)))
     sizes = [leaf.size for leaf in jax.tree.leaves((start.model, start.loss_params))]
     smallest_first = [index for index in np.argsort(sizes).tolist() if trained[index]]
-    warned, still_since = set(), []
+    plan, warned, still_since = found.plan, set(), []
+    # Very short epochs are not all looked at, which would take as long as one of their steps.
+    stride = 1 if plan is None else 1 + 64 * plan.batch_size // found.examples.size
 
-    def watch(before: TrainState | None, after: TrainState, history: History, last: bool) -> None:
+    def watch(before: TrainState | None, after: TrainState, history: History, left: int) -> None:
         def check(name: str, test: Callable[[], str | None]) -> None:
             if name not in warned and (message := attempt(test)):
                 warned.add(name)
@@ -42,8 +44,9 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
             still_since[:] = still_since or [_updates(before)]
             return _stalled(after, still_since[0], history)
 
-        epoch, plan = history[-1]["epoch"], found.plan
-        check("stalled", stalled)
+        epoch, last = history[-1]["epoch"], left == 0
+        if still_since or left < 4 or epoch % stride == 0:
+            check("stalled", stalled)
         if last:
             check("stalled", lambda: _always_zero(history))
         if plan is None or not (last or (epoch >= 16 and epoch.bit_count() == 1)):
@@ -51,6 +54,7 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
         with apart(plan.recipe.layout, after):
             check("collapsed", lambda: _collapsed(plan, found, start, after, history[-1]["loss"]))
             if last:
+                check("rescaled", lambda: _rescaled(plan, found, after))
                 check("statistics", lambda: _stale_statistics(plan, found, start, after))
 
     return watch
@@ -142,6 +146,23 @@ def _collapsed(
         f"different classes are only {now:.2g} apart, and the loss no longer falls. "
         "The usual cause is mining only the hardest negatives from the start: try semihard or all "
         "triplets, or `supcon_loss`. Others are a loss with no negatives, and a high learning rate."
+    )
+
+
+def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
+    """Whether `augment` normalises the inputs, which `embed` would then get on another scale."""
+    if plan.recipe.augment is None:
+        return None
+    batch = jax.device_get(fetch(found.examples.inputs, some_rows(found.examples.size, MODEL_ROWS)))
+    before, after = (
+        np.sqrt(np.square(_rows_of(x)).mean()) for x in (batch, plan.probes.model(state, batch)[0])
+    )
+    if not before or 1 / 16 < after / before < 16:
+        return None
+    return (
+        f"`augment` takes the inputs from a size of about {before:.3g} to {after:.3g}. `embed` does "
+        "not run it, and would give the model inputs on a scale that it has not seen. Normalise as "
+        "the model's first step, for example with `data.normalize_images`."
     )
 
 

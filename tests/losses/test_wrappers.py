@@ -95,7 +95,7 @@ def pull_together(params, emb, labels, key, *, where=None, pairs=cfn.pairwise_di
         pull_together,
         partial(pull_together, pairs=partial(cfn.pairwise_distances, distance="l2")),
         partial(pull_together, pairs=lambda emb: cfn.cosine_similarity(emb, emb)),
-        cfn.matryoshka_loss(partial(pull_together, pairs=lambda emb: emb @ emb.T), [5]),
+        cfn.matryoshka_loss(partial(pull_together, pairs=lambda emb: jnp.inner(emb, emb)), [5]),
     ],
 )
 def test_a_masked_row_reaches_no_gradient_of_your_own_loss(loss, bad):

@@ -1,6 +1,7 @@
 """`fit` runs an epoch a few batches at a time, so that it can be stopped."""
 
 import itertools
+import os
 
 import jax
 import pytest
@@ -13,7 +14,9 @@ from tests.training import runs
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("seconds_per_call", [1e-3, 0.4, 100.0])
-def test_any_pace_gives_the_bits_of_one_scan(monkeypatch, seconds_per_call, run):
+@pytest.mark.parametrize("large", [0, 2**20], ids=["in place", "copied"])
+def test_any_pace_gives_the_bits_of_one_scan(monkeypatch, seconds_per_call, large, run):
+    monkeypatch.setattr(chunks, "_LARGE_STATE", large)
     (train_epoch, state, inputs, labels), expected = run
     clock, updates = itertools.count(0, seconds_per_call), []
     monkeypatch.setattr(chunks, "perf_counter", lambda: next(clock))
@@ -28,10 +31,13 @@ def test_any_pace_gives_the_bits_of_one_scan(monkeypatch, seconds_per_call, run)
 def run():
     arguments = runs.everything()
     with jax.numpy_dtype_promotion("standard"):
-        return arguments, jax.jit(arguments[0])(*arguments[1:])[0]
+        # With the flags for quick compilation, one more `jit` makes XLA round another way.
+        whole = arguments[0] if os.environ["XLA_FLAGS"] else jax.jit(arguments[0])
+        return arguments, whole(*arguments[1:])[0]
 
 
-def test_later_runs_compile_nothing_and_callbacks_may_keep_their_states(run, compilations):
+def test_later_runs_compile_nothing_and_callbacks_may_keep_states(run, compilations, monkeypatch):
+    monkeypatch.setattr(chunks, "_LARGE_STATE", 0)
     kept = []
     cfn.fit(*run[0], 2)
     compilations.clear()

@@ -27,6 +27,7 @@ def callback(state, metrics):
     if metrics["epoch"] == 3:
         multihost_utils.sync_global_devices("die")
         os.kill(os.getpid(), signal.SIGKILL)
+    return {"stop": True} if jax.process_index() else None
 
 connect(sys.argv[3], 2, int(sys.argv[-1]))
 train(sys.argv[1], epoch_callback=callback)

@@ -11,8 +11,12 @@ from tests.grid import assert_same_bits
 from tests.training.runs import INPUTS, KEY, LABELS, stateful
 
 
+def quick_norm():
+    return eqx.nn.BatchNorm(8, "batch", momentum=0.0, mode="batch")
+
+
 def test_the_best_model_is_kept_and_loads_without_optimiser_or_proxies(tmp_path):
-    model, model_state = eqx.nn.make_with_state(stateful)(KEY)
+    model, model_state = eqx.nn.make_with_state(stateful)(KEY, quick_norm())
     marked, optimizer = (
         eqx.tree_at(lambda m: m.layers[0], model, replace_fn=cfn.freeze),
         optax.adam(0.3),
@@ -27,7 +31,7 @@ def test_the_best_model_is_kept_and_loads_without_optimiser_or_proxies(tmp_path)
 
     best = min(history, key=lambda entry: entry["val/eer"])
     assert last.epoch == best["epoch"] + 2
-    like, like_state = eqx.nn.make_with_state(stateful)(jax.random.key(5))
+    like, like_state = eqx.nn.make_with_state(stateful)(jax.random.key(5), quick_norm())
     loaded = cfn.load_model(cfn.best_checkpoint(tmp_path), like, model_state=like_state)
     assert loaded.epoch == best["epoch"]
     sides = cfn.embed(loaded, held_out[0]), held_out[1], cfn.embed(loaded, held_out[2]), held_out[3]

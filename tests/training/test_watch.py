@@ -75,7 +75,7 @@ def test_epochs_shorter_than_one_update_are_sound():
 
 def test_a_class_with_half_of_the_rows():
     labels = np.maximum(np.arange(400) // 10 - 19, 0)
-    with pytest.warns(UserWarning, match=r"38% of the rows unseen.*largest class has 50%"):
+    with pytest.warns(UserWarning, match=r"37% of the rows unseen.*largest class has 50%"):
         fit(optax.sgd(0.1), 1, labels=labels, batch_size=32, sampler=cfn.class_balanced(4))
     fit(optax.sgd(0.1), 1, labels=labels, batch_size=32)
 
@@ -97,3 +97,10 @@ def test_batchnorm_statistics_that_lag():
     with pytest.warns(UserWarning, match="momentum=0.9"):
         lagging = score(0.99)
     assert score(0.9) > lagging + 0.05
+
+
+def test_an_augmentation_that_normalises():
+    sgd = optax.sgd(0.1)
+    train_epoch = cfn.make_train_epoch(cfn.supcon_loss, sgd, 16, augment=lambda x, key: x / 255)
+    with pytest.warns(UserWarning, match="`embed` does not run it"):
+        cfn.fit(train_epoch, linear_state(sgd), INPUTS * 255, LABELS, 1)
