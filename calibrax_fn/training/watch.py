@@ -160,9 +160,9 @@ def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
     if not before or 1 / 16 < after / before < 16:
         return None
     return (
-        f"`augment` takes the inputs from a size of about {before:.3g} to {after:.3g}. `embed` does "
-        "not run it, and would give the model inputs on a scale that it has not seen. Normalise as "
-        "the model's first step, for example with `data.normalize_images`."
+        f"`augment` takes the inputs from a size of about {before:.3g} to {after:.3g}. `embed` "
+        "does not run it, and would give the model inputs on a scale that it has not seen. "
+        "Normalise as the model's first step, for example with `data.normalize_images`."
     )
 
 

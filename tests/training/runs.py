@@ -118,9 +118,8 @@ def train(mode, folder, kill_at):
     options = {"checkpoint_dir": folder, "epoch_callback": callback, "monitor": "score"}
     options["mode"] = "max"
     if mode == "stream":
-        inputs = cfn.stream(
-            range(44), transform=read, num_workers=0 if kill_at == "part-way" else 3
-        )
+        workers = 0 if kill_at == "part-way" else 3
+        inputs = cfn.stream(range(44), transform=read, num_workers=workers, chunk_bytes=1)
         options["checkpoint_batches"] = 2
     return cfn.fit(train_epoch, state, inputs, labels, epochs=6, **options)
 
