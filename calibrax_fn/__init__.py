@@ -1,42 +1,36 @@
 """Deep metric learning for JAX, as pure functions over pytrees."""
 
-from calibrax_fn._version import __version__ as __version__
-from calibrax_fn.decisions.gallery import Calibration, Gallery, build_gallery, enrol, with_threshold
-from calibrax_fn.decisions.gallery_file import load_gallery, save_gallery
-from calibrax_fn.decisions.open_set import calibrate, choose_threshold, open_set_metrics
-from calibrax_fn.decisions.prediction import Prediction, confused_pairs, predict
-from calibrax_fn.evaluation.retrieval import per_query_metrics, retrieval_metrics
-from calibrax_fn.evaluation.search import top_k
-from calibrax_fn.evaluation.summaries import bootstrap_intervals, per_class_metrics
-from calibrax_fn.evaluation.verification import global_metrics
-from calibrax_fn.geometry.distances import cosine_similarity, pairwise_distances
-from calibrax_fn.geometry.masks import pair_masks
-from calibrax_fn.geometry.reductions import reduce_terms
-from calibrax_fn.geometry.vectors import normalize
-from calibrax_fn.losses.adaptive_margins import (
-    dynamic_soft_margin_from_similarity,
-    dynamic_soft_margin_loss,
-    margin_from_similarity,
-    margin_loss,
+from calibrax_fn._decisions.gallery import (
+    Calibration,
+    Gallery,
+    build_gallery,
+    enrol,
+    with_threshold,
 )
-from calibrax_fn.losses.angular import angular_loss
-from calibrax_fn.losses.average_precision import (
-    gsap_from_similarity,
-    gsap_loss,
-    pnp_from_similarity,
-    pnp_loss,
-    smooth_ap_from_similarity,
-    smooth_ap_loss,
+from calibrax_fn._decisions.gallery_file import load_gallery, save_gallery
+from calibrax_fn._decisions.open_set import calibrate, choose_threshold, open_set_metrics
+from calibrax_fn._decisions.prediction import Prediction, confused_pairs, predict
+from calibrax_fn._evaluation.retrieval import per_query_metrics, retrieval_metrics
+from calibrax_fn._evaluation.search import top_k
+from calibrax_fn._evaluation.summaries import bootstrap_intervals, per_class_metrics
+from calibrax_fn._evaluation.verification import global_metrics
+from calibrax_fn._geometry.distances import cosine_similarity, pairwise_distances
+from calibrax_fn._geometry.masks import pair_masks
+from calibrax_fn._geometry.reductions import reduce_terms
+from calibrax_fn._geometry.vectors import normalize
+from calibrax_fn._losses._kernels.class_matrices import class_logits
+from calibrax_fn._losses.classes.proxy import proxy_anchor_loss, proxy_nca_loss
+from calibrax_fn._losses.classes.softmax import (
+    arcface_loss,
+    cosface_loss,
+    normalized_softmax_loss,
+    soft_triple_loss,
+    softmax_loss,
+    sphereface_loss,
+    subcenter_arcface_loss,
 )
-from calibrax_fn.losses.binned import (
-    fast_ap_from_similarity,
-    fast_ap_loss,
-    histogram_from_similarity,
-    histogram_loss,
-)
-from calibrax_fn.losses.classes import class_logits
-from calibrax_fn.losses.combined import Combined, combined_loss, init_combined
-from calibrax_fn.losses.contrastive import (
+from calibrax_fn._losses.pairs.angular import angular_loss
+from calibrax_fn._losses.pairs.contrastive import (
     contrastive_from_similarity,
     contrastive_loss,
     siglip_from_similarity,
@@ -44,26 +38,34 @@ from calibrax_fn.losses.contrastive import (
     threshold_consistent_margin_from_similarity,
     threshold_consistent_margin_loss,
 )
-from calibrax_fn.losses.freezing import (
-    Frozen,
-    LossState,
-    as_state,
-    freeze,
-    trainable_mask,
-    unfreeze,
+from calibrax_fn._losses.pairs.histogram import (
+    fast_ap_from_similarity,
+    fast_ap_loss,
+    histogram_from_similarity,
+    histogram_loss,
 )
-from calibrax_fn.losses.lifted import (
+from calibrax_fn._losses.pairs.lifted_structure import (
     generalized_lifted_structure_from_similarity,
     generalized_lifted_structure_loss,
     lifted_structure_from_similarity,
     lifted_structure_loss,
 )
-from calibrax_fn.losses.matryoshka import matryoshka_loss
-from calibrax_fn.losses.memory_bank import MemoryBank, init_memory_bank, memory_bank_loss
-from calibrax_fn.losses.mining import mined_loss
-from calibrax_fn.losses.mislabelled import dominant_centers, find_mislabelled
-from calibrax_fn.losses.n_pairs import n_pairs_from_similarity, n_pairs_loss
-from calibrax_fn.losses.ntxent import (
+from calibrax_fn._losses.pairs.margin import (
+    dynamic_soft_margin_from_similarity,
+    dynamic_soft_margin_loss,
+    margin_from_similarity,
+    margin_loss,
+)
+from calibrax_fn._losses.pairs.multi_similarity import (
+    circle_from_similarity,
+    circle_loss,
+    multi_similarity_from_similarity,
+    multi_similarity_loss,
+    ranked_list_from_similarity,
+    ranked_list_loss,
+)
+from calibrax_fn._losses.pairs.n_pairs import n_pairs_from_similarity, n_pairs_loss
+from calibrax_fn._losses.pairs.ntxent import (
     nca_from_similarity,
     nca_loss,
     ntxent_from_similarity,
@@ -73,7 +75,22 @@ from calibrax_fn.losses.ntxent import (
     tuplet_margin_from_similarity,
     tuplet_margin_loss,
 )
-from calibrax_fn.losses.params import (
+from calibrax_fn._losses.pairs.smooth_ap import (
+    gsap_from_similarity,
+    gsap_loss,
+    pnp_from_similarity,
+    pnp_loss,
+    smooth_ap_from_similarity,
+    smooth_ap_loss,
+)
+from calibrax_fn._losses.pairs.triplet import (
+    triplet_from_similarity,
+    triplet_loss,
+    triplet_margin_from_similarity,
+    triplet_margin_loss,
+)
+from calibrax_fn._losses.pairs.vicreg import vicreg_loss
+from calibrax_fn._losses.params.containers import (
     Boundary,
     LinearHead,
     LogitScale,
@@ -86,59 +103,52 @@ from calibrax_fn.losses.params import (
     init_running_histogram,
     init_subcenters,
 )
-from calibrax_fn.losses.proxy import proxy_anchor_loss, proxy_nca_loss
-from calibrax_fn.losses.softmax import (
-    arcface_loss,
-    cosface_loss,
-    normalized_softmax_loss,
-    soft_triple_loss,
-    softmax_loss,
-    sphereface_loss,
-    subcenter_arcface_loss,
+from calibrax_fn._losses.params.marks import (
+    Frozen,
+    LossState,
+    as_state,
+    freeze,
+    trainable_mask,
+    unfreeze,
 )
-from calibrax_fn.losses.triplet import (
-    triplet_from_similarity,
-    triplet_loss,
-    triplet_margin_from_similarity,
-    triplet_margin_loss,
+from calibrax_fn._losses.params.mislabelled import dominant_centers, find_mislabelled
+from calibrax_fn._losses.transforms.combined import Combined, combined_loss, init_combined
+from calibrax_fn._losses.transforms.matryoshka import matryoshka_loss
+from calibrax_fn._losses.transforms.memory_bank import (
+    MemoryBank,
+    init_memory_bank,
+    memory_bank_loss,
 )
-from calibrax_fn.losses.vicreg import vicreg_loss
-from calibrax_fn.losses.views import learned_temperature, two_tower_loss, two_view_loss
-from calibrax_fn.losses.weighting import (
-    circle_from_similarity,
-    circle_loss,
-    multi_similarity_from_similarity,
-    multi_similarity_loss,
-    ranked_list_from_similarity,
-    ranked_list_loss,
-)
-from calibrax_fn.miners.mined import MinedIndices, MinedPairs
-from calibrax_fn.miners.pairs import mine_multi_similarity, mine_pair_margin
-from calibrax_fn.miners.sampled import mine_distance_weighted, mine_random_triplets
-from calibrax_fn.miners.triplets import (
+from calibrax_fn._losses.transforms.mining import mined_loss
+from calibrax_fn._losses.transforms.views import learned_temperature, two_tower_loss, two_view_loss
+from calibrax_fn._miners.mined import MinedIndices, MinedPairs
+from calibrax_fn._miners.pairs import mine_multi_similarity, mine_pair_margin
+from calibrax_fn._miners.sampled import mine_distance_weighted, mine_random_triplets
+from calibrax_fn._miners.triplets import (
     mine_batch_hard,
     mine_easy_positive,
     mine_hard_negatives,
     mine_semihard,
 )
-from calibrax_fn.samplers.balanced import class_balanced
-from calibrax_fn.samplers.batches import Batches, shuffled
-from calibrax_fn.training.checkpoints import load_checkpoint, load_model, save_checkpoint
-from calibrax_fn.training.embedding import embed
-from calibrax_fn.training.epoch import make_train_epoch
-from calibrax_fn.training.fit import fit
-from calibrax_fn.training.folders import CheckpointError
-from calibrax_fn.training.run_folder import best_checkpoint, latest_checkpoint
-from calibrax_fn.training.state import (
+from calibrax_fn._samplers.balanced import class_balanced
+from calibrax_fn._samplers.batches import Batches, shuffled
+from calibrax_fn._training.checkpoint.folders import CheckpointError
+from calibrax_fn._training.checkpoint.run_folder import best_checkpoint, latest_checkpoint
+from calibrax_fn._training.checkpoint.saving import load_checkpoint, load_model, save_checkpoint
+from calibrax_fn._training.embedding import embed
+from calibrax_fn._training.epoch import make_train_epoch
+from calibrax_fn._training.fit import fit
+from calibrax_fn._training.inputs.streams import Stream, stream
+from calibrax_fn._training.state import (
     TrainState,
     get_model,
     get_model_state,
     init_train_state,
     restart,
 )
-from calibrax_fn.training.step import make_train_step
-from calibrax_fn.training.streams import Stream, stream
-from calibrax_fn.training.validation import validation_callback
+from calibrax_fn._training.step import make_train_step
+from calibrax_fn._training.validation import validation_callback
+from calibrax_fn._version import __version__ as __version__
 
 __all__ = [
     "Batches",

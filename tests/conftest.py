@@ -26,8 +26,8 @@ os.environ["MPLBACKEND"] = "Agg"
 @pytest.fixture(scope="module")
 def small_blocks():
     """Make a small batch take the path of a huge one: several blocks, each with its own product."""
-    from calibrax_fn.geometry import blocks, matrices
-    from calibrax_fn.losses import cross_entropy
+    from calibrax_fn._blocked import blocks, matrices
+    from calibrax_fn._losses.custom import cross_entropy
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_BLOCK_SCORES", 1)

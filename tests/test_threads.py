@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import calibrax_fn as cfn
-from calibrax_fn._threads import in_threads
+from calibrax_fn._backend.threads import in_threads
 
 
 def mesh(kind=jax.sharding.AxisType.Auto):

@@ -3,8 +3,8 @@
 from calibrax_fn._contract.extras import needs_extra
 
 with needs_extra("backbones"):
-    from calibrax_fn.backbones.extraction import features
-    from calibrax_fn.backbones.loading import load
-    from calibrax_fn.backbones.model import Backbone, apply, with_head
+    from calibrax_fn.backbones._extraction import features
+    from calibrax_fn.backbones._loading import load
+    from calibrax_fn.backbones._model import Backbone, apply, with_head
 
 __all__ = ["Backbone", "apply", "features", "load", "with_head"]

@@ -6,8 +6,8 @@ Each function draws on the axes that it is given, or on a new figure, and return
 from calibrax_fn._contract.extras import needs_extra
 
 with needs_extra("plots"):
-    from calibrax_fn.plots.curves import cmc, precision_recall, score_histograms, training_curves
-    from calibrax_fn.plots.examples import embedding, neighbours
+    from calibrax_fn.plots._curves import cmc, precision_recall, score_histograms, training_curves
+    from calibrax_fn.plots._examples import embedding, neighbours
 
 __all__ = [
     "cmc",

@@ -56,8 +56,8 @@ def test_preprocessing_scales_with_the_size_and_takes_slivers(folders):
 
 
 def test_texts_of_any_length_match_numpy_in_few_programs(folders, compilations, monkeypatch):
-    monkeypatch.setattr(backbones.extraction, "_SORTED_AT_ONCE", 25)
-    monkeypatch.setattr(backbones.tokens, "_ENCODED_AT_ONCE", 16)
+    monkeypatch.setattr(backbones._extraction, "_SORTED_AT_ONCE", 25)
+    monkeypatch.setattr(backbones._tokens, "_ENCODED_AT_ONCE", 16)
     random = np.random.default_rng(0)
     texts = [" ".join(random.choice(list("abcdefgh"), n)) for n in random.permutation(40) // 2]
     texts += ["a [PAD] b [PAD]", "a " * 50]
@@ -114,8 +114,8 @@ def test_bad_input_is_named(folders, tmp_path):
 
 
 def test_texts_with_no_known_token_are_counted_once(folders, monkeypatch):
-    monkeypatch.setattr(backbones.tokens, "_ENCODED_AT_ONCE", 2)
-    monkeypatch.setattr(backbones.extraction, "_SORTED_AT_ONCE", 2)
+    monkeypatch.setattr(backbones._tokens, "_ENCODED_AT_ONCE", 2)
+    monkeypatch.setattr(backbones._extraction, "_SORTED_AT_ONCE", 2)
     texts = ["a", "สวัสดี", "a 🙂", "🙂 🙂", "", "\ue000"]
     with pytest.warns(UserWarning, match="3 of the 6 texts have no known token.*สวัสดี") as caught:
         backbones.features(backbones.load(folders["bert"]), texts)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import calibrax_fn as cfn
 from calibrax_fn import data
-from calibrax_fn.evaluation.identities import UnknownLabel
+from calibrax_fn._evaluation.identities import UnknownLabel
 
 
 def write(root, *names, colour="red", size=(12, 8)):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from calibrax_fn import data
-from calibrax_fn.evaluation.identities import UnknownLabel
+from calibrax_fn._evaluation.identities import UnknownLabel
 
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import calibrax_fn as cfn
-from calibrax_fn.evaluation.identities import UnknownLabel
+from calibrax_fn._evaluation.identities import UnknownLabel
 from tests.decisions.digits import EMB, NAMES, QUERIES
 
 ITEMS, ITEM_NAMES = EMB[:300], NAMES[:300].astype(object)

@@ -1,7 +1,7 @@
 import numpy as np
 
 import calibrax_fn as cfn
-from calibrax_fn.evaluation.directions import metric_direction
+from calibrax_fn._evaluation.directions import metric_direction
 from tests.grid import normal
 
 LABELS = np.arange(200) % 5

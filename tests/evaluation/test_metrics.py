@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 import calibrax_fn as cfn
-from calibrax_fn.evaluation import pair_counts, ranks, tiles
+from calibrax_fn._evaluation import pair_counts, ranks, tiles
 from tests.evaluation import oracles
 from tests.grid import normal
 

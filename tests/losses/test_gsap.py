@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit
 
 import calibrax_fn as cfn
-from calibrax_fn.losses.negative_drop import drop_count, exact_rate
+from calibrax_fn._losses._kernels.negative_drop import drop_count, exact_rate
 from tests.grid import assert_close, normal
 
 SHAPE = (70, 50)

@@ -58,8 +58,8 @@ def test_the_draw_depends_on_the_key_and_not_on_the_blocks(miner):
     whole = miner(*batch(), KEY)
     assert selected(whole) != selected(miner(*batch(), jax.random.PRNGKey(1)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("calibrax_fn.geometry.blocks._BLOCK_SCORES", 1)
-        patch.setattr("calibrax_fn.geometry.blocks._LEAST_ROWS", 4)
+        patch.setattr("calibrax_fn._blocked.blocks._BLOCK_SCORES", 1)
+        patch.setattr("calibrax_fn._blocked.blocks._LEAST_ROWS", 4)
         jax.clear_caches()
         assert_same_bits(miner(*batch(), KEY), whole)
 

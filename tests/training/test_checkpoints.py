@@ -112,7 +112,7 @@ def test_another_machine_gives_a_warning_and_a_later_format_an_error(tmp_path, m
     monkeypatch.setenv("XLA_FLAGS", "--other")
     with pytest.warns(UserWarning, match="XLA_FLAGS was .* and is '--other'"):
         cfn.load_checkpoint(tmp_path, like=state)
-    monkeypatch.setattr("calibrax_fn.training.storage.FORMAT_VERSION", 0)
+    monkeypatch.setattr("calibrax_fn._training.checkpoint.storage.FORMAT_VERSION", 0)
     with pytest.raises(cfn.CheckpointError, match="upgrade"):
         cfn.load_checkpoint(tmp_path, like=state)
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import calibrax_fn as cfn
-from calibrax_fn.training import chunks
+from calibrax_fn._training import chunks
 from tests.grid import assert_same_bits
 from tests.training import runs
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import calibrax_fn as cfn
-from calibrax_fn.training.rewriting import with_fast_kernels
+from calibrax_fn._backend.rewriting import with_fast_kernels
 from tests.grid import assert_close, assert_same_bits, normal
 from tests.training.runs import INPUTS, KEY, LABELS, linear_state
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import calibrax_fn as cfn
-from calibrax_fn.training import storage
+from calibrax_fn._training.checkpoint import storage
 from tests.grid import assert_same_bits
 from tests.training.runs import INPUTS, KEY, LABELS, linear_state
 

@@ -1,0 +1,1 @@
+"""Walking a matrix of scores in blocks of rows, with bounded memory and fused gradients."""

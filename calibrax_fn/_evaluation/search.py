@@ -1,0 +1,88 @@
+"""Exact nearest neighbours, a block of queries at a time."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer, PyTree
+
+from calibrax_fn._blocked.blocks import ScoreMatrix, map_blocks
+from calibrax_fn._contract import options
+from calibrax_fn._contract.placement import on_any_mesh
+from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._evaluation.scoring import (
+    Items,
+    Queries,
+    as_points,
+    check_sides,
+    scores_between,
+)
+
+Found = tuple[Float[Array, "queries k"], Integer[Array, "queries k"]]
+
+# The gallery is padded to a multiple of this, so that any tile of `highest` divides it.
+_WIDEST_TILE = 128
+
+
+@typechecked
+def top_k(
+    query: Queries, gallery: Items | None = None, k: Size = 10, *, distance: str = "cosine"
+) -> Found:
+    """The `(scores, indices)` of each query's `k` closest gallery rows, closest first.
+
+    A score is the cosine similarity or, for the other distances, minus the distance. With no
+    gallery the queries are searched against each other, and each is left out by index. Ties go to
+    the lowest index. If there are fewer than `k` candidates, all are returned. Under `jit`, where
+    a NaN cannot raise, it makes the scores that it could affect NaN.
+
+    >>> emb = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 0.1]])
+    >>> cfn.top_k(emb, k=1)[1].tolist()
+    [[2], [2], [0]]
+    """
+    check_sides(query, gallery, distance)
+    candidates = max(len(query) - 1, 0) if gallery is None else len(gallery)
+    return _top_k(query, gallery, min(options.size("k", k), candidates), distance)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _top_k(query: Queries, gallery: Items | None, k: int, distance: str) -> Found:
+    def read(rows: PyTree, items: Array) -> Array:
+        queries, index = rows
+        columns = jnp.arange(len(items))[None, :]
+        valid = columns < len(query if gallery is None else gallery)
+        if gallery is None:
+            valid &= columns != index[:, None]
+        return scores_between(queries, items, valid, distance)
+
+    def search(sides: PyTree) -> Found:
+        queries, items = as_points(*sides, distance)
+        if k == 0 or len(queries) == 0:
+            return jnp.zeros((len(queries), k), queries.dtype), jnp.zeros(
+                (len(queries), k), "int32"
+            )
+        rows, shape = (queries, jnp.arange(len(queries))), (len(queries), len(items))
+        matrix = ScoreMatrix(
+            read, shape, rows, jnp.pad(items, ((0, -len(items) % _WIDEST_TILE), (0, 0)))
+        )
+        scores, indices = map_blocks(lambda block, _: highest(block, k), matrix, None)
+        finite = jnp.isfinite(queries).all(1, keepdims=True) & jnp.isfinite(items).all()
+        return scores * options.nan_unless(finite, scores.dtype), jnp.minimum(
+            indices, len(items) - 1
+        )
+
+    return on_any_mesh(search, (query, gallery))
+
+
+def highest(scores: Float[Array, "rows columns"], k: int) -> Found:
+    """`lax.top_k` in two levels: the top `k` lie in the `k` tiles with the highest maxima."""
+    height, width = scores.shape
+    tile = math.gcd(width, _WIDEST_TILE, 1 << math.isqrt(width // k).bit_length())
+    if tile < 8:
+        return jax.lax.top_k(scores, k)
+    tiles = scores.reshape(height, -1, tile)
+    # In the gallery's order, so that ties still go to the lowest index.
+    chosen = jnp.sort(jax.lax.top_k(tiles.max(2), k)[1], 1)
+    candidates = jax.vmap(lambda row, which: row[which])(tiles, chosen)
+    best, at = jax.lax.top_k(candidates.reshape(height, -1), k)
+    return best, jnp.take_along_axis(chosen, at // tile, 1) * tile + at % tile

@@ -1,0 +1,1 @@
+"""Distances, normalisation, masks and reductions."""

@@ -1,0 +1,1 @@
+"""The losses. `pairs` and `classes` hold the formulas, which are written with `custom`."""

@@ -1,0 +1,1 @@
+"""Fast algorithms behind particular losses, each with a note on why it is right."""

@@ -1,0 +1,1 @@
+"""Losses that compare each example with a table of classes."""

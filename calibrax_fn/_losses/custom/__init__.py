@@ -1,0 +1,1 @@
+"""The building blocks of every loss. `calibrax_fn.custom` exports them."""

@@ -1,0 +1,1 @@
+"""Functions from a loss to a loss."""

@@ -1,0 +1,87 @@
+"""Calling any loss, with only the keywords that it declares."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from calibrax_fn._contract.facts import with_facts
+from calibrax_fn._contract.options import is_traced
+from calibrax_fn._contract.types import REFERENCE_KEYWORDS, AnyArray, Key, Where
+from calibrax_fn._losses.params.marks import renewed, without_marks
+from calibrax_fn._losses.transforms.traits import declares, traits_of, unjitted
+
+# The entry of a loss's `aux` that holds its parameters with new values for its state.
+NEW_PARAMS = "params"
+
+
+def call_loss(
+    loss: Callable[..., Any],
+    params: PyTree,
+    emb: PyTree,
+    labels: PyTree,
+    key: Key | None,
+    where: Where,
+    **keywords: Any,
+) -> tuple[Array, dict[str, Any]]:
+    """`(value, aux)` of a loss. One that takes no `where` is shown the kept rows alone."""
+    loss, kept = unjitted(loss), None
+    if where is not None and traits_of(loss).masks:
+        keywords["where"] = where
+        emb = jax.tree.map(lambda rows: finite_where_masked(rows, where), emb)
+    elif is_traced(where):
+        raise ValueError(
+            "This loss, or a part of it, has no keyword `where`, and masked rows cannot be removed "
+            "for it under tracing. Declare `where`, or pass the mask as a NumPy array."
+        )
+    elif where is not None:
+        if "mined" in keywords:
+            raise ValueError("A loss that takes `mined` must also take `where` to be masked.")
+        kept = np.flatnonzero(where)
+        emb, labels = jax.tree.map(lambda x: x[kept], (emb, labels))
+    if declares(loss, "has_aux"):
+        value, aux = loss(without_marks(params), emb, labels, key, has_aux=True, **keywords)
+    else:
+        value, aux = loss(without_marks(params), emb, labels, key, **keywords), {}
+    value, aux = jnp.asarray(value), dict(aux)
+    if NEW_PARAMS in aux:
+        aux[NEW_PARAMS] = renewed(params, aux[NEW_PARAMS])
+    if "mined" in keywords:
+        named = keywords.get("distance") or distance_argument(loss)
+        value = with_facts(value, distance_argument=named)
+    if where is not None and kept is not None and value.ndim:
+        value = jnp.zeros(len(where), value.dtype).at[kept].set(value)
+    return value, aux
+
+
+def distance_argument(loss: Callable[..., Any]) -> str | None:
+    """The default of the loss's keyword `distance`, or what `partial` has set it to."""
+    default = getattr(inspect.signature(loss).parameters.get("distance"), "default", None)
+    return default if isinstance(default, str) else None
+
+
+@jax.jit
+def finite_where_masked(rows: Any, where: Bool[AnyArray, "batch"]) -> Any:
+    """`rows` with 1 for NaN or infinity in a masked row: even a zero weight would spread it."""
+    if not jnp.issubdtype(rows.dtype, jnp.floating) or rows.shape[:1] != where.shape:
+        return rows
+    return jnp.where(where.reshape(-1, *[1] * (rows.ndim - 1)) | jnp.isfinite(rows), rows, 1)
+
+
+def split_key(key: Key | None, count: int) -> list[Any]:
+    """A key for each of several calls, or `None` for each."""
+    return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def needs_references(loss: Callable[..., Any], transform: str) -> None:
+    """Refuse a loss that cannot be paired with another set of rows."""
+    traits = traits_of(loss)
+    if not (traits.references and traits.masks):
+        raise ValueError(
+            f"`{transform}` needs a pair loss: one that takes `where` and the keywords of a "
+            f"reference set, {', '.join(REFERENCE_KEYWORDS)}."
+        )

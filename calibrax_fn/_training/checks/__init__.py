@@ -1,0 +1,1 @@
+"""What `fit` checks before training and watches during it."""

@@ -1,0 +1,193 @@
+"""Noticing a run that goes through its steps and learns nothing."""
+
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Float, PyTree
+
+from calibrax_fn._contract.facts import attempt
+from calibrax_fn._losses.params.marks import trainable_mask
+from calibrax_fn._training.checkpoint.identity import MODEL_ROWS
+from calibrax_fn._training.history import History
+from calibrax_fn._training.inputs.examples import fetch, is_class_labels, some_rows
+from calibrax_fn._training.optimizers import nodes_of
+from calibrax_fn._training.plan import Found, Plan, sample_batches
+from calibrax_fn._training.sharding.layout import override_caller_mesh
+from calibrax_fn._training.state import TrainState
+
+# Less than the spacing of float32 at 0.01.
+_NO_MOVE = 1e-9
+_COLLAPSED = 0.05
+
+
+def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
+    """`watch(before, after, history, epochs_left)`, to call after each epoch. It warns once."""
+    trained = jax.tree.leaves(trainable_mask((start.model, start.loss_params)))
+    sizes = [leaf.size for leaf in jax.tree.leaves((start.model, start.loss_params))]
+    smallest_first = [index for index in np.argsort(sizes).tolist() if trained[index]]
+    plan, warned, still_since = found.plan, set(), []
+    # Very short epochs are not all looked at, which would take as long as one of their steps.
+    stride = 1 if plan is None else 1 + 64 * plan.batch_size // found.examples.size
+
+    def watch(before: TrainState | None, after: TrainState, history: History, left: int) -> None:
+        def check(name: str, test: Callable[[], str | None]) -> None:
+            if name not in warned and (message := attempt(test)):
+                warned.add(name)
+                warnings.warn(message, stacklevel=4)
+
+        def stalled() -> str | None:
+            if before is None or _moved(before, after, smallest_first):
+                return still_since.clear()
+            still_since[:] = still_since or [_updates(before)]
+            return _stalled(after, still_since[0], history)
+
+        epoch, last = history[-1]["epoch"], left == 0
+        if still_since or left < 4 or epoch % stride == 0:
+            check("stalled", stalled)
+        if last:
+            check("stalled", lambda: _always_zero(history))
+        if plan is None or not (last or (epoch >= 16 and epoch.bit_count() == 1)):
+            return
+        with override_caller_mesh(plan.recipe.layout, after):
+            check("collapsed", lambda: _collapsed(plan, found, start, after, history[-1]["loss"]))
+            if last:
+                check("rescaled", lambda: _rescaled(plan, found, after))
+                check("statistics", lambda: _stale_statistics(plan, found, start, after))
+
+    return watch
+
+
+def _moved(before: TrainState, after: TrainState, leaves: list[int]) -> bool:
+    """Whether a weight has changed. In a sound run the first small leaf settles it."""
+    old, new = (jax.tree.leaves((s.model, s.loss_params, s.remainders)) for s in (before, after))
+    remainders = range(len(old) - len(jax.tree.leaves(before.remainders)), len(old))
+    for index in [*leaves, *remainders]:
+        a, b = (np.asarray(x[index].addressable_data(0), np.float64) for x in (old, new))
+        if a.shape != b.shape or np.abs(a - b).max(initial=0) > _NO_MOVE:
+            return True
+    return False
+
+
+def _updates(state: TrainState) -> int:
+    """How often the optimiser has moved the weights, or tried to."""
+    gathering = nodes_of(state.opt_state, optax.MultiStepsState)
+    return int(gathering[0].gradient_step if gathering else state.step)
+
+
+def _stalled(state: TrainState, since: int, history: History) -> str | None:
+    # A warm-up starts at 0 and a decay ends there. And at a loss of 0 there is nothing to learn.
+    updates = _updates(state) - since
+    if updates < max(2, _updates(state) // 100) or history[-1]["loss"] == 0:
+        return None
+    if nodes_of(state.opt_state, optax.contrib.ReduceLROnPlateauState):
+        cause = (
+            "`reduce_on_plateau` is given each batch's loss, so it cuts the learning rate at every "
+            "run of noisy batches: set its `accumulation_size` to an epoch's batches."
+        )
+    else:
+        cause = (
+            "The learning rate may be 0, as it is past the end of a schedule, or everything may be "
+            "frozen. `cfn.restart(state, optimizer)` starts a new schedule from these weights."
+        )
+    epoch = history[-1]["epoch"]
+    return f"No weight has moved in the {updates} updates up to the end of epoch {epoch}. {cause}"
+
+
+def _always_zero(history: History) -> str | None:
+    if any(epoch["loss"] for epoch in history):
+        return None
+    return (
+        "The loss has been exactly 0 from the first step, so nothing was learned. The batches may "
+        "have no positives or no negatives, or the margin or the miner may select no terms."
+    )
+
+
+def _rows_of(emb: PyTree) -> Float[np.ndarray, "rows dim"]:
+    return np.hstack([np.asarray(x, np.float64).reshape(len(x), -1) for x in jax.tree.leaves(emb)])
+
+
+def _spread(points: Float[np.ndarray, "rows dim"]) -> float:
+    """The root mean square of the distances between rows."""
+    return float(np.sqrt(2 * points.var(0, ddof=1).sum()))
+
+
+def _collapsed(
+    plan: Plan, found: Found, start: TrainState, state: TrainState, loss: float
+) -> str | None:
+    """Whether examples of different classes lie together, and no further apart than at first."""
+    inputs, labels, size = found.examples
+    rows = some_rows(size, MODEL_ROWS)
+    if is_class_labels(labels):
+        rows = some_rows(size, min(size, 1024))
+        firsts = np.sort(np.unique(np.asarray(labels)[rows], return_index=True)[1])
+        rows = rows[firsts[:MODEL_ROWS]]
+    if len(rows) < 2:
+        return None
+    batch = jax.device_get(fetch(inputs, np.resize(rows, MODEL_ROWS)))
+
+    def spread(state: TrainState) -> float:
+        points = _rows_of(plan.probes.model(state, batch)[1])[: len(rows)]
+        lengths = np.linalg.norm(points, axis=1, keepdims=True)
+        return _spread(points if found.keeps_lengths else points / np.maximum(lengths, 1e-30))
+
+    now = spread(state)
+    if now >= 3 * _COLLAPSED:
+        return None
+    first = spread(start)
+    shrunk = now <= first / 3 or now <= min(first, _COLLAPSED)
+    # With a small margin, a small cloud can be sound. Its loss is then far below its distances.
+    if not shrunk or (abs(loss) < now / 4 and now > first / 30):
+        return None
+    return (
+        f"The embeddings have collapsed to a point: after epoch {int(state.epoch)}, examples of "
+        f"different classes are only {now:.2g} apart, and the loss no longer falls. "
+        "The usual cause is mining only the hardest negatives from the start: try semihard or all "
+        "triplets, or `supcon_loss`. Others are a loss with no negatives, and a high learning rate."
+    )
+
+
+def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
+    """Whether `augment` normalises the inputs, which `embed` would then get on another scale."""
+    if plan.recipe.augment is None:
+        return None
+    batch = jax.device_get(fetch(found.examples.inputs, some_rows(found.examples.size, MODEL_ROWS)))
+    before, after = (
+        np.sqrt(np.square(_rows_of(x)).mean()) for x in (batch, plan.probes.model(state, batch)[0])
+    )
+    if not before or 1 / 16 < after / before < 16:
+        return None
+    return (
+        f"`augment` takes the inputs from a size of about {before:.3g} to {after:.3g}. `embed` "
+        "does not run it, and would give the model inputs on a scale that it has not seen. "
+        "Normalise as the model's first step, for example with `data.normalize_images`."
+    )
+
+
+def _stale_statistics(plan: Plan, found: Found, start: TrainState, state: TrainState) -> str | None:
+    """Whether inference differs from training by more than the rest of a batch can explain."""
+    old, new = (jax.tree.leaves(jax.device_get(s.model_state)) for s in (start, state))
+    if all(map(np.array_equal, old, new)):
+        return None
+    indices = np.asarray(sample_batches(plan, state.key, found.examples).indices)
+    shared = np.arange(plan.batch_size) % 4 == 0
+
+    def embedded(number: int, *, inference: bool = False) -> np.ndarray:
+        """Every fourth row of the first batch, among the rows of another."""
+        rows = np.where(shared, indices[0], indices[number % len(indices)])
+        batch = jax.device_get(fetch(found.examples.inputs, rows))
+        return _rows_of(plan.probes.model(state, batch, number, inference=inference)[1])
+
+    whole = [embedded(number) for number in range(4)]
+    passes, spread = np.stack(whole)[:, shared], _spread(whole[0])
+    gap = np.square(embedded(0, inference=True)[shared] - passes.mean(0)).sum(1).mean()
+    if gap <= max(3 * passes.var(0, ddof=1).sum(1).mean(), (spread / 4) ** 2):
+        return None
+    return (
+        "The model's running statistics lag behind its weights, so `embed` gives other embeddings "
+        f"than training saw, by {gap**0.5 / spread:.0%} of their spread. BatchNorm's `momentum` is "
+        f"too high for a run of {int(state.step)} steps: the usual default, 0.99, averages over "
+        "the last 100. Pass `momentum=0.9`, or decay the learning rate."
+    )

@@ -1,0 +1,124 @@
+"""Telling `<class>/<encounter>/` from `<split>/<class>/`.
+
+The shape of the tree says whether there is a doubt: a few top folders over names that recur, a
+single top folder, or flat folders beside nested ones. Names can only settle such a doubt, and where
+they do not, the user is asked.
+"""
+
+import collections
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from calibrax_fn.data._split_names import split_mentioned, split_spelled
+
+# The folders on the way from the root to one photo.
+Folders: TypeAlias = tuple[str, ...]
+
+_USUAL_SPLITS = 3
+_MOST_SPLITS = 10
+_MANY_CLASSES = 10
+_ENCOUNTER = re.compile(
+    r"(day|night|week|month|year|session|visit|enc(ounter)?|sighting|trip|take|cam(era)?|view"
+    r"|vid(eo)?|clip|seq(uence)?|track|left|right|front|back|side|top|bottom)([ _-]?\d.*|[ _-].)?"
+    r"|(19|20)\d\d([ _.-]?[01]\d([ _.-]?[0-3]\d(\D.*)?)?)?|\d\d[_.-]\d\d[_.-](19|20)\d\d",
+    re.IGNORECASE,
+)
+
+
+def find_split_depth(root: Path, photos: Sequence[Folders], depth: int) -> int:
+    """How many levels of folders lie above those that name the classes. A doubt is an error."""
+    photos = [folders for folders in photos if folders]
+    tops = {folders[0] for folders in photos}
+    nested = _nested(photos, 0, depth)
+    if not _named_as_splits(tops, nested):
+        level, doubt = 0, _doubt(tops, nested)
+    else:
+        level, doubt = 1, _wrapped(photos, depth)
+    if doubt is None:
+        return level
+    readings = (
+        f"`split_depth={start}` if they are {_examples(photos, start, depth)}"
+        for start in range(level, max(_deepest_class(photos, depth), level + 1) + 1)
+    )
+    raise ValueError(
+        f"It is ambiguous which folders of {root} are the classes, since {doubt}. Pass "
+        f"{', or '.join(readings)}."
+    )
+
+
+def _nested(photos: Sequence[Folders], level: int, depth: int) -> dict[Folders, set[Folders]]:
+    """The folders at `level` whose photos mostly lie deeper than a class's, and what they hold."""
+    lead, inside = collections.Counter(), collections.defaultdict(set)
+    for folders in photos:
+        deeper = len(folders) > level + depth
+        lead[folders[: level + 1]] += 1 if deeper else -1
+        if deeper:
+            inside[folders[: level + 1]].add(folders[level + 1 : level + 1 + depth])
+    return {folder: names for folder, names in inside.items() if lead[folder] >= 0}
+
+
+def _named_as_splits(tops: set[str], nested: dict[Folders, set[Folders]]) -> bool:
+    # Beside other classes, one folder named `train` may well hold photos of trains.
+    def enough(splits: list[str]) -> bool:
+        return len(set(splits)) >= min(2, len(tops))
+
+    mentioned = [split for top in tops if (split := split_mentioned(top))]
+    if not nested:
+        return len(tops) > 1 and all(map(split_mentioned, tops)) and enough(mentioned)
+    if not any(split_mentioned(top) for (top,) in nested):
+        return False
+    if len(tops) <= _MOST_SPLITS and enough(
+        [split for top in tops if (split := split_spelled(top))]
+    ):
+        return True
+    mostly = 2 * len(mentioned) > len(tops) > 1
+    return mostly and enough(mentioned) and not _are_encounters(set().union(*nested.values()))
+
+
+def _doubt(tops: set[str], nested: dict[Folders, set[Folders]]) -> str | None:
+    """Why the top folders may not be the classes, if there is a reason."""
+    counts = collections.Counter(name for names in nested.values() for name in names)
+    if not nested or len(tops) > _MOST_SPLITS or _are_encounters(counts):
+        return None
+    if len(tops) == 1:
+        return "one folder holds all the photos, in folders of its own"
+    recurring = [name for name, count in counts.items() if count > 1]
+    few = len(nested) <= _USUAL_SPLITS
+    numbered = len({re.sub(r"\d+", "", top) for (top,) in nested}) == 1
+    could_be_splits = few or numbered or len(recurring) > len(tops)
+    if could_be_splits and recurring and 3 * len(recurring) >= len(counts) > 1:
+        # `<class>/train/` is not rare, and `train` is no class there.
+        inner_splits = all(split_spelled(name[-1]) for name in recurring)
+        return None if inner_splits else "the same folder names recur under its top folders"
+    most = max(map(len, nested.values()))
+    if few and len(nested) < len(tops) <= most:
+        return "some of its top folders hold photos and others hold folders"
+    if few and most >= _MANY_CLASSES:
+        return "its few top folders hold many folders"
+    return None
+
+
+def _wrapped(photos: Sequence[Folders], depth: int) -> str | None:
+    """A doubt about splits, as in `train/images/<class>/`."""
+    seconds = {folders[:2] for folders in photos if len(folders) > 1}
+    nested = _nested(photos, 1, depth)
+    one_each = len(seconds) == len({split for split, _ in seconds})
+    if one_each and nested and not _are_encounters(set().union(*nested.values())):
+        return "each split has a single folder, which holds more folders"
+    return None
+
+
+def _are_encounters(names: Collection[Folders]) -> bool:
+    """Whether most are named for a time or a view, as `day 2`, `2024-05-01` and `left` are."""
+    return 2 * sum(bool(_ENCOUNTER.fullmatch(name[-1])) for name in names) > len(names)
+
+
+def _deepest_class(photos: Sequence[Folders], depth: int) -> int:
+    return min(max(map(len, photos)) - depth, 3)
+
+
+def _examples(photos: Sequence[Folders], start: int, depth: int) -> str:
+    names = sorted({"/".join(f[start : start + depth]) for f in photos if len(f) >= start + depth})
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")

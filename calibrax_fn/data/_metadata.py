@@ -1,0 +1,115 @@
+"""Photos that are listed in a table."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import typechecked
+from calibrax_fn._evaluation.identities import UnknownLabel
+from calibrax_fn.data._folders import listed
+from calibrax_fn.data._photos import Photos
+from calibrax_fn.data._tables import FilePath, Frame, Texts, read_table, source_name
+
+# A comma before exactly three digits could as well mark thousands.
+_DECIMAL_COMMA = re.compile(r",(?!\d{3}$)")
+_NO_VALUE = {"", "na", "n/a", "nan", "none", "null", "[]"}
+
+
+@typechecked
+def photo_table(
+    file: FilePath | Frame,
+    *,
+    path: str = "path",
+    label: str = "label",
+    split: str | None = None,
+    group: str | None = None,
+    box: str | Sequence[str] | None = None,
+    box_format: str | None = None,
+    root: FilePath | None = None,
+    unknown: str | None = None,
+    encoding: str | None = None,
+    quoted: bool | None = None,
+    sheet: str | None = None,
+) -> Photos:
+    """The photos that a table lists, in its order. Any that do not exist are named in an error.
+
+    Args:
+        file: A file or a data frame, as `read_table` reads it.
+        path: The column of paths, with `/` or `\\`.
+        label: The column of class names.
+        split: The column of splits, if any.
+        group: The column of groups, if any.
+        box: Four columns of pixels, or one with cells like `[10, 20, 64, 48]`. A row that leaves
+            them all empty or `NA` uses its whole photo.
+        box_format: Needed with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
+            right, bottom).
+        root: Where relative paths start. By default, the table's folder, or for a data frame the
+            working directory.
+        unknown: The label that marks a stranger. Rows that spell it, in any letter case, or have
+            no label get it. By default a row without a label is an error.
+        encoding: As for `read_table`.
+        quoted: Likewise.
+        sheet: Likewise.
+
+    >>> Image.new("RGB", (40, 30)).save("1.jpg")
+    >>> _ = Path("photos.csv").write_text("path,animal,split\\n1.jpg,Z-07,train\\n")
+    >>> photos = data.photo_table("photos.csv", label="animal", split="split")
+    >>> data.select(photos, "train").labels.tolist()
+    ['Z-07']
+    """
+    sides = [box] if isinstance(box, str) else list(box or ())
+    if sides:
+        options.one_of("xywh", "xyxy")("box_format", box_format)
+    columns = [name for name in (path, label, split, group, *sides) if name is not None]
+    optional = sides if unknown is None else [label, *sides]
+    table = read_table(
+        file, *columns, allow_empty=optional, encoding=encoding, quoted=quoted, sheet=sheet
+    )
+    beside = Path() if isinstance(file, Frame) else Path(file).parent
+    root = Path(beside if root is None else root).absolute()
+    paths = [str(root / cell.replace("\\", "/")) for cell in table[path]]
+    if missing := [photo for photo in paths if not Path(photo).is_file()]:
+        raise FileNotFoundError(
+            f"{len(missing)} of the {len(paths)} photos in {source_name(file)} do not exist: "
+            f"{listed(missing)}. Relative paths start at `root`, which is {root}."
+        )
+    rows = zip(paths, *(table[side] for side in sides), strict=True)
+    boxes = np.array([_box(p, cells, box_format) for p, *cells in rows]) if sides else None
+    return Photos(
+        paths=np.array(paths, object),
+        labels=table[label] if unknown is None else _marked(table[label], unknown),
+        splits=None if split is None else table[split],
+        groups=None if group is None else table[group],
+        boxes=boxes,
+    )
+
+
+def _marked(labels: Texts, unknown: str) -> Texts:
+    """The labels, with a marker that splits, galleries and metrics know for each stranger's."""
+    marker, spellings = UnknownLabel(unknown), ("", unknown.strip().casefold())
+    return np.array([marker if name.casefold() in spellings else name for name in labels], object)
+
+
+def _box(photo: str, cells: list[str], box_format: str | None) -> list[float]:
+    """`(left, top, right, bottom)` from the cells of one row."""
+    if _NO_VALUE.issuperset(map(str.lower, cells)):
+        return [math.nan] * 4
+    numbers = re.split(r"[,;\s]+", cells[0].strip("[]() ")) if len(cells) == 1 else cells
+    try:
+        left, top, right, bottom = (float(_DECIMAL_COMMA.sub(".", number)) for number in numbers)
+    except ValueError as error:
+        raise ValueError(
+            f"The box of {photo} must be four numbers, written like 1234.5, but is {cells}."
+        ) from error
+    if box_format == "xywh":
+        right, bottom = left + right, top + bottom
+    if not (1 < right - left < math.inf and 1 < bottom - top < math.inf):
+        raise ValueError(
+            f"The box of {photo}, {cells} as {box_format}, is not more than a pixel wide and high. "
+            "Boxes are in pixels, not in fractions of the photo."
+        )
+    return [left, top, right, bottom]

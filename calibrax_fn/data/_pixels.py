@@ -1,0 +1,73 @@
+"""The scale of pixels: one for training and for inference."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Real, UInt8
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import AnyArray, Scalar, typechecked
+from calibrax_fn._geometry.vectors import working_dtype
+
+Images: TypeAlias = (
+    UInt8[AnyArray, "*batch height width channels"]
+    | Float[AnyArray, "*batch height width channels"]
+)
+PerChannel: TypeAlias = Scalar | Sequence[Any] | Real[np.ndarray, "_"]
+
+# Resampling can overshoot [0, 1] a little. A wrong scale misses it by far.
+_SLACK = 0.25
+
+
+@typechecked
+def normalize_images(
+    images: Images, *, mean: PerChannel = 0.0, std: PerChannel = 1.0
+) -> Float[Array, "*batch height width channels"]:
+    """`(x − mean) / std`, with `x` the pixels in [0, 1]: uint8 is divided by 255, floats are not.
+
+    Make it the first step of the model, and not part of `augment`, which `embed` does not run.
+    Floats far outside [0, 1] raise or, under tracing, become NaN.
+
+    Args:
+        images: One or a batch, with channels last.
+        mean: One number, or one for each channel.
+        std: Likewise.
+
+    >>> white = np.full((1, 1, 1), 255, np.uint8)
+    >>> [data.normalize_images(x, mean=0.5, std=0.25).item() for x in (white, white / 255)]
+    [2.0, 2.0]
+    """
+    pixels = in_unit_range(as_float(images))
+
+    def per_channel(name: str, check: options.Check, value: PerChannel) -> Array:
+        values = jnp.asarray(check(name, value), pixels.dtype)
+        if values.size not in (1, pixels.shape[-1]):
+            raise ValueError(
+                f"`{name}` has {values.size} values, but the last axis of the images, which must "
+                f"be their channels, has {pixels.shape[-1]}."
+            )
+        return jnp.broadcast_to(values, pixels.shape)
+
+    centre = per_channel("mean", options.fraction, mean)
+    return (pixels - centre) / per_channel("std", options.positive, std)
+
+
+def as_float(images: Images) -> Float[Array, "*batch height width channels"]:
+    """Floats of at least single precision, in [0, 1] if the images were uint8."""
+    if images.dtype == np.uint8:
+        return jnp.asarray(images, jnp.float32) / 255
+    return jnp.asarray(images, working_dtype(images))
+
+
+def in_unit_range(pixels: Float[AnyArray, "*shape"]) -> Any:
+    """The pixels, unless they are on another scale."""
+    outside = (pixels < -_SLACK) | (pixels > 1 + _SLACK)
+    if options.is_traced(outside):
+        return pixels * options.nan_unless(~outside, pixels.dtype)
+    if outside.any():
+        raise ValueError(
+            f"Float images must be in [0, 1], but these span {pixels.min():g} to {pixels.max():g}."
+        )
+    return pixels

@@ -1,0 +1,203 @@
+"""Dividing rows between training and testing, so that the test says something.
+
+A row labelled "unknown" is a stranger. It is of no class to hold out or to keep, and never trains.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Integer
+
+from calibrax_fn._contract import options
+from calibrax_fn._contract.types import Key, Scalar, Size, typechecked
+from calibrax_fn._evaluation.identities import (
+    Names,
+    as_labels,
+    as_names,
+    classes_in,
+    codes_in,
+    warn_of_look_alikes,
+)
+
+_check_share = options.number("between 0 and 1, both excluded", lambda x: (x > 0) & (x < 1))
+
+
+class Split(NamedTuple):
+    """Indices of rows, in ascending order. Neither side is empty."""
+
+    train: Integer[np.ndarray, "train"]
+    test: Integer[np.ndarray, "test"]
+
+
+@typechecked
+def split_by_class(labels: Names, *, key: Key, test_fraction: Scalar = 0.2) -> Split:
+    """Hold out whole classes, to measure how well a model does on those that it never saw.
+
+    `test_fraction` is a share of the classes. Each side gets at least one. Strangers go to `test`.
+
+    >>> train, test = data.split_by_class(list("aabbccddee"), key=jax.random.key(0))
+    >>> len(train), len(test)
+    (8, 2)
+    """
+    classes = _shuffled_classes(labels, _generator(key))
+    held = classes < _quota("test_fraction", test_fraction, classes[classes >= 0], "classes")
+    return _split(~held, held)
+
+
+@typechecked
+def split_by_group(
+    groups: Names, *, key: Key, test_fraction: Scalar = 0.2, labels: Names | None = None
+) -> Split:
+    """Hold out whole groups, such as encounters, whose rows are too alike to be on both sides.
+
+    Args:
+        groups: One for each row. With `range(rows)`, each row is on its own.
+        key: Decides the split.
+        test_fraction: A share of the groups. Each side gets at least one.
+        labels: If given, every class keeps a group in `train`, even if `test` then falls short.
+            Strangers go to `test`, or to neither side if their group is in `train`.
+
+    >>> train, test = data.split_by_group([1, 1, 2, 2], key=jax.random.key(0), labels=list("abab"))
+    >>> len(train), len(test)
+    (2, 2)
+    """
+    random = _generator(key)
+    units = _shuffled_groups(groups, random)
+    if labels is None:
+        train = units >= _quota("test_fraction", test_fraction, units, "groups")
+    else:
+        classes = _shuffled_classes(labels, random, len(units))
+        train = _kept_rows(classes >= 0, units, classes, test_fraction)
+    return _split(train, ~np.isin(units, units[train]))
+
+
+@typechecked
+def split_open_set(
+    labels: Names,
+    *,
+    key: Key,
+    unknown_fraction: Scalar = 0.2,
+    test_fraction: Scalar = 0.2,
+    groups: Names | None = None,
+) -> Split:
+    """Hold out some classes whole and some rows of the others, as `choose_threshold` needs.
+
+    Args:
+        labels: One for each row. Strangers join the classes that are held out whole.
+        key: Decides the split.
+        unknown_fraction: The share of the classes that are absent from `train`.
+        test_fraction: The share of the other classes' rows, or groups, that go to `test`. Each of
+            those classes keeps at least one in `train`.
+        groups: If given, none is on both sides: a row of an unknown class whose group is in `train`
+            is on neither.
+
+    >>> labels = np.repeat(np.arange(5), 5)
+    >>> train, test = data.split_open_set(labels, key=jax.random.key(0))
+    >>> len(set(labels[train])), len(train), len(test)
+    (4, 16, 9)
+    """
+    random = _generator(key)
+    classes = _shuffled_classes(labels, random)
+    units = _shuffled_groups(groups, random, len(classes))
+    known = classes >= _quota(
+        "unknown_fraction", unknown_fraction, classes[classes >= 0], "classes"
+    )
+    train = _kept_rows(known, units, classes, test_fraction)
+    test = ~np.isin(units, units[train])
+    if not test[~known].any():
+        raise ValueError("Every row of the unknown classes shares its group with a training row.")
+    return _split(train, test)
+
+
+@typechecked
+def split_capped(labels: Names, per_class: Size, *, key: Key, groups: Names | None = None) -> Split:
+    """Train on at most `per_class` rows of each class, and test on the rest and on strangers.
+
+    With `groups`, a class takes its rows from one group after another, and a spare row whose group
+    is in `train` is on neither side.
+
+    >>> train, test = data.split_capped(list("aaaab"), 2, key=jax.random.key(0))
+    >>> len(train), len(test)
+    (3, 2)
+    """
+    random = _generator(key)
+    classes = _shuffled_classes(labels, random)
+    units = _shuffled_groups(groups, random, len(classes))
+    order = np.lexsort((random.permutation(len(units)), units, classes))
+    place = np.arange(len(order)) - classes[order].searchsorted(classes[order])
+    train = np.zeros(len(order), bool)
+    train[order] = place < options.size("per_class", per_class)
+    train &= classes >= 0
+    return _split(train, ~np.isin(units, units[train]))
+
+
+def _generator(key: Key) -> np.random.RandomState:
+    # NumPy promises never to change what this generator draws, so a key keeps its split.
+    return np.random.RandomState(np.asarray(jax.random.key_data(key)))
+
+
+def _shuffled_classes(
+    labels: Names, random: np.random.RandomState, count: int | None = None
+) -> Integer[np.ndarray, "rows"]:
+    """For each row, its class's place in a random order of the classes, or -1 for a stranger."""
+    names = as_labels("labels", labels, count)
+    classes = classes_in(names)
+    if not classes:
+        raise ValueError('No row is left for `train`: none has a label other than "unknown".')
+    return np.append(random.permutation(len(classes)), -1)[codes_in(classes, names, "labels")]
+
+
+def _shuffled_groups(
+    groups: Names | None, random: np.random.RandomState, count: int | None = None
+) -> Integer[np.ndarray, "rows"]:
+    """For each row, its group's place in a random order. With no groups, each row is its own."""
+    if groups is None:
+        return random.permutation(count or 0)
+    names = as_names("groups", groups, count)
+    warn_of_look_alikes("groups", names)
+    distinct = sorted(set(names))
+    return random.permutation(len(distinct))[codes_in(distinct, names, "groups")]
+
+
+def _quota(option: str, fraction: Scalar, units: Integer[np.ndarray, "rows"], kind: str) -> int:
+    """How many of the distinct units to hold out."""
+    share, count = _check_share(option, fraction), len(np.unique(units))
+    if count < 2:
+        raise ValueError(f"A split needs at least two {kind}, but got {count}.")
+    return min(max(round(share * count), 1), count - 1)
+
+
+def _kept_rows(
+    eligible: Bool[np.ndarray, "rows"],
+    groups: Integer[np.ndarray, "rows"],
+    classes: Integer[np.ndarray, "rows"],
+    fraction: Scalar,
+) -> Bool[np.ndarray, "rows"]:
+    """The `eligible` rows that are left to train on once their spare groups are held out."""
+    train = eligible.copy()
+    train[eligible] = ~_spare_groups(groups[eligible], classes[eligible], fraction)
+    return train
+
+
+def _spare_groups(
+    groups: Integer[np.ndarray, "rows"], classes: Integer[np.ndarray, "rows"], fraction: Scalar
+) -> Bool[np.ndarray, "rows"]:
+    """The rows of the first groups, up to the quota, that no class needs as its last."""
+    quota, held = _quota("test_fraction", fraction, groups, "groups"), []
+    pair_groups, pair_classes = np.unique([groups, classes], axis=1)
+    remaining = np.bincount(pair_classes)
+    ids, starts = np.unique(pair_groups, return_index=True)
+    for group, members in zip(ids, np.split(pair_classes, starts[1:]), strict=True):
+        if len(held) < quota and remaining[members].min() > 1:
+            remaining[members] -= 1
+            held.append(group)
+    if not held:
+        raise ValueError("No row or group can be held out: each is the only one of some class.")
+    return np.isin(groups, held)
+
+
+def _split(train: Bool[np.ndarray, "rows"], test: Bool[np.ndarray, "rows"]) -> Split:
+    if not test.any():
+        raise ValueError("No row is left for `test`: all are in `train`, or share a group with it.")
+    return Split(np.flatnonzero(train), np.flatnonzero(test))

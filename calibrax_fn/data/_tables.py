@@ -1,0 +1,196 @@
+"""Named columns of text from a table, as people, spreadsheets and programs save one."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from jaxtyping import Shaped
+
+from calibrax_fn._contract.types import typechecked
+from calibrax_fn._evaluation.identities import plain
+from calibrax_fn.data import _delimited as delimited
+from calibrax_fn.data import _table_files as table_files
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A data frame of pandas or Polars, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+    def __getitem__(self, name: Any, /) -> Any: ...
+
+
+FilePath: TypeAlias = str | os.PathLike
+Texts: TypeAlias = Shaped[np.ndarray, "rows"]
+# The number of each line or row, with its cells in the columns that were asked for.
+_Rows: TypeAlias = Iterable[tuple[int, Sequence[Any]]]
+
+_DELIMITERS = ",;\t|"
+_LINES_TO_HEADER = 100
+
+
+@typechecked
+def read_table(
+    file: FilePath | Frame,
+    *columns: str,
+    allow_empty: Sequence[str] = (),
+    encoding: str | None = None,
+    quoted: bool | None = None,
+    sheet: str | None = None,
+) -> dict[str, Texts]:
+    """The named columns of a table, each as an array of Python strings.
+
+    The header is the first row that names all the columns, in any letter case. Rows above it, empty
+    rows and spaces around a cell are ignored. No cell is interpreted: `NA` and `007` stay as they
+    are, and the number 7 is `"7"`.
+
+    Args:
+        file: A data frame, or a file whose suffix tells its format: a workbook, Parquet, JSON
+            Lines, or else text with commas, semicolons, tabs or bars. Text may be compressed.
+        columns: The columns to read, which are the keys of the result.
+        allow_empty: Those of them that may have empty cells. In the others, one is an error.
+        encoding: Needed for text that is not UTF-8 and has no byte-order mark.
+        quoted: Whether double quotes enclose cells, as in standard CSV, or are part of the texts.
+            By default the file tells, and an error asks where it cannot.
+        sheet: The sheet of a workbook, if more than one has the columns.
+
+    >>> _ = Path("queries.csv").write_text("Text;Intent\\nWhere is my card?;007\\n")
+    >>> data.read_table("queries.csv", "text", "intent")["intent"].tolist()
+    ['007']
+    """
+    if not columns:
+        raise TypeError('Name the columns to read, as in `read_table(file, "text", "label")`.')
+    columns, source, unit = tuple(dict.fromkeys(columns)), source_name(file), "Row"
+    if isinstance(file, Frame):
+        rows = _frame_rows(file, columns)
+    elif (suffix := table_files.format_suffix(path := Path(file))) in table_files.WORKBOOKS:
+        rows = _workbook_rows(path, columns, sheet)
+    elif suffix in table_files.PARQUET:
+        rows = _parquet_rows(path, columns)
+    elif suffix in table_files.JSON:
+        rows = _json_rows(path, columns, encoding)
+    else:
+        rows, unit = _text_rows(path, columns, encoding, quoted), "Line"
+    table: dict[str, list[str]] = {name: [] for name in columns}
+    for number, cells in rows:
+        for name, cell in zip(columns, cells, strict=True):
+            text = table_files.as_text(cell).replace("\N{NO-BREAK SPACE}", " ").strip()
+            if not text and name not in allow_empty:
+                found = dict(zip(columns, cells, strict=True))
+                raise ValueError(f"{unit} {number} of {source} has no {name!r}: {found!r:.120}")
+            table[name].append(text)
+    if not table[columns[0]]:
+        raise ValueError(f"{source} has no rows below its header.")
+    return {name: np.array(cells, object) for name, cells in table.items()}
+
+
+def source_name(file: FilePath | Frame) -> str:
+    """What an error calls the table."""
+    return "the data frame" if isinstance(file, Frame) else str(file)
+
+
+def frame_header(frame: Any) -> list[Any]:
+    """The names of the columns. Arrow's `columns` are their contents."""
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+
+
+def _names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:
+    return set(map(plain, columns)).issubset(map(plain, cells))
+
+
+def _nearest(headers: Iterable[Sequence[str]], columns: Sequence[str]) -> Sequence[str]:
+    """The one that is most like the header, to show in an error."""
+    wanted = set(map(plain, columns))
+    return max(
+        map(delimited.trimmed, headers),
+        key=lambda cells: (len(wanted.intersection(map(plain, cells))), len(cells) > 1),
+        default=[],
+    )
+
+
+def _places(source: object, header: Sequence[Any], columns: Sequence[str]) -> list[int]:
+    """Where each column is in the header."""
+    names = [plain(str(name)) for name in header]
+    if missing := [name for name in columns if plain(name) not in names]:
+        raise ValueError(
+            f"There is no column {' or '.join(map(repr, missing))} in {source}. What is most like "
+            f"a header has {list(header)!r:.300}."
+        )
+    if twice := [name for name in columns if names.count(plain(name)) > 1]:
+        raise ValueError(f"There is more than one column named {twice[0]!r} in {source}.")
+    return [names.index(plain(name)) for name in columns]
+
+
+def _picked(header: list[str], places: list[int], rows: Iterable[tuple[int, list[str]]]) -> _Rows:
+    """The cells at `places`. Tables that were joined end to end repeat their header."""
+    names = list(map(plain, delimited.trimmed(header)))
+    for number, row in rows:
+        cells = delimited.trimmed(row)
+        if cells and not (plain(cells[0]) == names[0] and list(map(plain, cells)) == names):
+            yield number, [cells[place] if place < len(cells) else "" for place in places]
+
+
+def _text_rows(
+    file: Path, columns: Sequence[str], encoding: str | None, quoted: bool | None
+) -> _Rows:
+    lines = table_files.read_lines(file, encoding)
+    # A header of one column fits every delimiter, so the one that the suffix names comes first.
+    delimiters = "\t" * (table_files.format_suffix(file) == ".tsv") + _DELIMITERS
+
+    def guesses() -> Iterator[tuple[int, str, list[str]]]:
+        for (start, line), mark in itertools.product(
+            enumerate(lines[:_LINES_TO_HEADER]), delimiters
+        ):
+            yield start, mark, delimited.header_cells(line, mark)
+
+    with delimited.any_cell_size():
+        found = next((guess for guess in guesses() if _names_all(guess[2], columns)), None)
+        start, delimiter, header = found or (0, ",", _nearest((g[2] for g in guesses()), columns))
+        places = _places(file, header, columns)
+        rows = delimited.rows_below(delimited.Text(str(file), lines, delimiter), start, quoted)
+    return _picked(list(header), places, rows)
+
+
+def _workbook_rows(file: Path, columns: Sequence[str], sheet: str | None) -> _Rows:
+    sheets = table_files.read_sheets(file)
+    if sheet is not None and sheet not in sheets:
+        raise ValueError(f"{file} has no sheet {sheet!r}, only {list(sheets)}.")
+    tops = {name: rows[:_LINES_TO_HEADER] for name, rows in sheets.items() if sheet in (None, name)}
+    starts = {
+        name: found[0]
+        for name, rows in tops.items()
+        if (found := [n for n, cells in enumerate(rows) if _names_all(cells, columns)])
+    }
+    if len(starts) > 1:
+        raise ValueError(f"The sheets {list(starts)} of {file} have these columns: pass `sheet`.")
+    if not starts:
+        _places(file, _nearest(itertools.chain(*tops.values()), columns), columns)
+    ((name, start),) = starts.items()
+    header, *rows = sheets[name][start:]
+    return _picked(header, _places(file, header, columns), enumerate(rows, start + 2))
+
+
+def _json_rows(file: Path, columns: Sequence[str], encoding: str | None) -> _Rows:
+    records = table_files.read_records(file, encoding)
+    header = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
+    keys = [header[place] for place in _places(file, header, columns)]
+    return ((number, list(map(record.get, keys))) for number, record in records.items())
+
+
+def _parquet_rows(file: Path, columns: Sequence[str]) -> _Rows:
+    header = table_files.parquet_header(file)
+    keys = [header[place] for place in _places(file, header, columns)]
+    return _frame_rows(table_files.read_parquet(file, list(dict.fromkeys(keys))), columns)
+
+
+def _frame_rows(frame: Any, columns: Sequence[str]) -> _Rows:
+    header = frame_header(frame)
+    chosen = [frame[header[place]] for place in _places(source_name(frame), header, columns)]
+    # As lists, in the order of the rows. NumPy would round long integers in a column with gaps.
+    cells = (part.to_pylist() if hasattr(part, "to_pylist") else part.to_list() for part in chosen)
+    return enumerate(zip(*cells, strict=True), 1)

@@ -1,1 +1,0 @@
-"""Vectors, distances, masks, reductions, and walking a score matrix in blocks of rows."""
