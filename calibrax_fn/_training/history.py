@@ -37,7 +37,9 @@ def summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
     if skipped.any():
         stop_if_persistent(epoch, skipped, whole=True)
         warnings.warn(_skips(epoch, skipped), stacklevel=2)
-    means = {name: float(x[~skipped].mean(dtype=np.float64)) for name, x in columns.items()}
+    # An epoch that was resumed part-way may have begun with other metrics.
+    whole = {name: x for name, x in columns.items() if len(x) == len(skipped)}
+    means = {name: float(x[~skipped].mean(dtype=np.float64)) for name, x in whole.items()}
     return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
 
 

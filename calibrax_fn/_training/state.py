@@ -7,12 +7,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Integer, PyTree
 
 from calibrax_fn._contract.types import Key, typechecked
 from calibrax_fn._losses.params.marks import trainable_mask, unfreeze
 from calibrax_fn._training.model.equinox_models import apply_equinox, needs_state
-from calibrax_fn._training.optimizers import Optimizer, init_remainders, widened
+from calibrax_fn._training.optimizers import Optimizer, init_remainders, nodes_of, widened
 
 
 class _Static(eqx.Module):
@@ -137,6 +138,12 @@ def get_model_state(state: TrainState) -> Any:
     >>> cfn.get_model_state(cfn.init_train_state(model, None, optax.sgd(1), key=jax.random.key(1)))
     """
     return unfreeze(unpacked(state.model_state))
+
+
+def optimizer_step(state: TrainState) -> Integer[Array, ""]:
+    """How many updates the optimiser has made. `optax.MultiSteps` makes fewer than it is asked."""
+    accumulating = nodes_of(state.opt_state, optax.MultiStepsState)
+    return accumulating[0].gradient_step if accumulating else state.step
 
 
 def packed(tree: PyTree) -> PyTree:

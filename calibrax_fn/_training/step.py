@@ -15,6 +15,7 @@ from calibrax_fn._backend.rewriting import with_fast_kernels
 from calibrax_fn._contract.options import is_traced, jit_is_off, nan_unless, size
 from calibrax_fn._contract.placement import split_along, varying_like
 from calibrax_fn._contract.types import Size, Where, typechecked
+from calibrax_fn._geometry.vectors import working_dtype
 from calibrax_fn._losses.params.marks import roles
 from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss, finite_where_masked
 from calibrax_fn._losses.transforms.traits import traits_of
@@ -25,7 +26,7 @@ from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.model.mixed_precision import check_compute_dtype
 from calibrax_fn._training.optimizers import Optimizer, check_optimizer, check_weights, updated
 from calibrax_fn._training.sharding.layout import Layout, check_tables, make_layout, shard, use_mesh
-from calibrax_fn._training.state import TrainState, packed, split_params, unpacked
+from calibrax_fn._training.state import TrainState, optimizer_step, packed, split_params, unpacked
 
 Log: TypeAlias = dict[str, Array]
 Augment: TypeAlias = Callable[[Any, Any], Any]
@@ -68,9 +69,9 @@ def make_train_step(
 ) -> Callable[..., tuple[TrainState, Log]]:
     """Build `step(state, inputs, labels, *, where=None) -> (state, log)`, already compiled.
 
-    `log` has `"loss"`, `"skipped"` and the loss's own metrics as `"loss/<name>"`. A batch whose
-    loss or gradient is not finite is skipped: only the key advances. The options are those of
-    `make_train_epoch`.
+    `log` has `"loss"`, `"grad_norm"`, `"skipped"` and the loss's own metrics as `"loss/<name>"`. A
+    batch whose loss or gradient is not finite is skipped: only the key advances. The options are
+    those of `make_train_epoch`.
 
     >>> optimizer, key = optax.sgd(0.1), jax.random.key(0)
     >>> state = cfn.init_train_state(eqx.nn.Linear(3, 2, key=key), None, optimizer, key=key)
@@ -128,6 +129,7 @@ def batch_gradient(
     inputs = split_along(inputs, 0)
     inputs = inputs if recipe.augment is None else recipe.augment(inputs, augment_key)
     trained, held = split_params(state.model, state.loss_params)
+    step = optimizer_step(state)
     check_optimizer(state.opt_state)
     check_weights(trained, state.remainders)
 
@@ -142,14 +144,19 @@ def batch_gradient(
             compute_dtype=recipe.compute_dtype,
             micro_batch_size=recipe.micro_batch_size,
         )
-        score = functools.partial(_loss_of, recipe.loss, params["loss"], emb, labels, loss_key)
+        call = functools.partial(
+            call_loss, recipe.loss, emb=emb, labels=labels, key=loss_key, optimizer_step=step
+        )
+        score = functools.partial(_loss_of, call, params["loss"])
         value, said = score(where) if short is None else _whole_or_short(score, where, short)
         return value * nan_unless(usable, value.dtype), (packed(model_state), *said)
 
     (value, (model_state, loss_params, aux)), gradient = jax.value_and_grad(
         objective, has_aux=True
     )(trained)
-    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((value, gradient))]).all()
+    squares = (jnp.square(x.astype(working_dtype(x))).sum() for x in jax.tree.leaves(gradient))
+    norm = jnp.sqrt(sum(squares, jnp.zeros((), float)))
+    finite = jnp.isfinite(value) & jnp.isfinite(norm)
     _check_constants(state.model_state, model_state)
     mutable = [not role.frozen for role in roles(state.model_state)]
     state = dataclasses.replace(
@@ -159,19 +166,19 @@ def batch_gradient(
         loss_params=_renew(finite, loss_params, state.loss_params, carried(state.loss_params)),
     )
     metrics = {f"loss/{name}": metric for name, metric in aux.items()}
-    return state, gradient, {"loss": value, "skipped": ~finite, **metrics}
+    return state, gradient, {"loss": value, "grad_norm": norm, "skipped": ~finite, **metrics}
 
 
 def _loss_of(
-    loss: Callable[..., Any], params: PyTree, emb: PyTree, labels: PyTree, key: Any, where: Where
+    call: Callable[..., tuple[Array, Any]], params: PyTree, where: Where
 ) -> tuple[Array, tuple[PyTree, Log]]:
     """The loss, its parameters with their new state, and its metrics."""
-    value, aux = call_loss(loss, params, emb, labels, key, where)
+    value, aux = call(params, where=where)
     if value.ndim:
         raise ValueError(f"The loss must be a scalar to train on, but has shape {value.shape}.")
 
     def update(params: PyTree) -> PyTree:
-        return call_loss(loss, params, emb, labels, key, where)[1].get(NEW_PARAMS, params)
+        return call(params, where=where)[1].get(NEW_PARAMS, params)
 
     has_state = NEW_PARAMS in aux or any(role.state for role in roles(params))
     if has_state and not jit_is_off():

@@ -31,6 +31,7 @@ def test_history_holds_the_mean_loss_and_the_callbacks_metrics():
     first, log = TRAIN_EPOCH(linear_state(SGD), INPUTS, LABELS)
     assert_same_bits(state, TRAIN_EPOCH(first, INPUTS, LABELS)[0])
     loss = pytest.approx(float(log["loss"].mean()))
+    assert history[0].pop("grad_norm") == pytest.approx(float(log["grad_norm"].mean()))
     assert history[0] == {"epoch": 1, "loss": loss, "skipped": 0, "step": 3, "pair": [1, 2]}
 
 

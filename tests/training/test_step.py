@@ -28,6 +28,7 @@ def test_one_step_is_gradient_descent_on_model_and_loss(case):
         (log["loss"], trained), (value, jax.tree.map(lambda p, g: p - 0.1 * g, start, grads))
     )
     assert all(moved(start, trained))
+    assert_close(log["grad_norm"], np.linalg.norm(np.concatenate(jax.tree.leaves(grads), None)))
 
 
 def test_the_trainer_carries_a_running_histogram_on():
@@ -100,7 +101,7 @@ def test_aux_is_logged_and_renews_untrained_state():
     step = cfn.make_train_step(cfn.combined_loss({"own": counting}), optax.sgd(0.1))
     state, _ = step(state, INPUTS, LABELS)
     state, log = step(state, INPUTS, LABELS, where=np.arange(44) < 10)
-    assert set(log) == {"loss", "skipped", "loss/own", "loss/own/rows"}
+    assert set(log) == {"loss", "grad_norm", "skipped", "loss/own", "loss/own/rows"}
     assert log["loss/own/rows"] == 10
     assert state.loss_params.parts["own"]["seen"].value == 54
     assert state.loss_params.parts["own"]["weight"] < 1

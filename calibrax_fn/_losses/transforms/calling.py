@@ -13,10 +13,12 @@ from calibrax_fn._contract.facts import with_facts
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn._contract.types import REFERENCE_KEYWORDS, AnyArray, Key, Where
 from calibrax_fn._losses.params.marks import renewed, without_marks
-from calibrax_fn._losses.transforms.traits import declares, traits_of, unjitted
+from calibrax_fn._losses.transforms.traits import declares, is_transform, traits_of, unjitted
 
 # The entry of a loss's `aux` that holds its parameters with new values for its state.
 NEW_PARAMS = "params"
+# The keyword in which the trainer passes the number of updates so far, to a loss that declares it.
+OPTIMIZER_STEP = "optimizer_step"
 
 
 def call_loss(
@@ -30,6 +32,8 @@ def call_loss(
 ) -> tuple[Array, dict[str, Any]]:
     """`(value, aux)` of a loss. One that takes no `where` is shown the kept rows alone."""
     loss, kept = unjitted(loss), None
+    if OPTIMIZER_STEP in keywords and not (declares(loss, OPTIMIZER_STEP) or is_transform(loss)):
+        del keywords[OPTIMIZER_STEP]
     if where is not None and traits_of(loss).masks:
         keywords["where"] = where
         emb = jax.tree.map(lambda rows: finite_where_masked(rows, where), emb)

@@ -55,10 +55,18 @@ def bound_keywords(function: Callable[..., Any]) -> dict[str, Any]:
     return {}
 
 
+def _annotated_traits(loss: Callable[..., Any]) -> Traits | None:
+    notes = getattr(inspect.signature(loss).return_annotation, "__metadata__", ())
+    return next((note for note in notes if isinstance(note, Traits)), None)
+
+
+def is_transform(loss: Callable[..., Any]) -> bool:
+    """Whether it was made from other losses, and hands each the keywords that it declares."""
+    return _annotated_traits(loss) is not None
+
+
 def traits_of(loss: Callable[..., Any]) -> Traits:
     """What the signature of a loss says that it can be passed."""
     loss = unjitted(loss)
-    for note in getattr(inspect.signature(loss).return_annotation, "__metadata__", ()):
-        if isinstance(note, Traits):
-            return note
-    return Traits(declares(loss, "where"), declares(loss, "mined"), takes_references(loss))
+    own = Traits(declares(loss, "where"), declares(loss, "mined"), takes_references(loss))
+    return _annotated_traits(loss) or own

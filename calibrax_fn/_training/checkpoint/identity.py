@@ -98,7 +98,7 @@ def describer(found: Found) -> Callable[[TrainState], Record]:
             if outputs is None:
                 return {}
             batch, emb = jax.tree.map(lambda x: np.asarray(x, np.float32), outputs)
-            values = attempt(lambda: loss_values(plan.probes, state.loss_params, emb, labels))
+            values = attempt(lambda: loss_values(plan.probes, state, emb, labels))
         loss = None if values is None else fingerprint(list(values))
         return {"augment": fingerprint(batch), "model": fingerprint(emb), "loss": loss}
 

@@ -56,7 +56,8 @@ def check_labels(
 
             def trial(state: TrainState, batch: PyTree, labels: PyTree = extremes) -> None:
                 emb = forward(state, state.model, batch, state.key, inference=True)[0]
-                call_loss(loss, unpacked(state.loss_params), emb, labels, state.key, None)
+                params = unpacked(state.loss_params)
+                call_loss(loss, params, emb, labels, state.key, None, optimizer_step=state.step)
 
             jax.eval_shape(trial, state, fetch(inputs, rows))
 

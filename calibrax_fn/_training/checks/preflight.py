@@ -54,7 +54,7 @@ def preflight(train_epoch: Callable[..., Any], state: TrainState, examples: Exam
         facts, names = traced or ([], [])
         check_batches(facts, batches, labels)
         if traced and found.bare:
-            metrics = ["epoch", "loss", "skipped", *(f"loss/{name}" for name in names)]
+            metrics = ["epoch", "loss", "grad_norm", "skipped", *(f"loss/{name}" for name in names)]
         measures = [fact["distance"] for fact in facts if fact.get("distance")]
         found = found._replace(keeps_lengths=any(map(keeps_lengths, measures)))
     inputs = examples.inputs if streamed else in_memory[0]

@@ -20,7 +20,7 @@ from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss
 from calibrax_fn._training.inputs.examples import is_class_labels
 from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.sharding.layout import shard
-from calibrax_fn._training.state import TrainState, unpacked
+from calibrax_fn._training.state import TrainState, optimizer_step, unpacked
 from calibrax_fn._training.step import Recipe
 
 _LOSS_ROWS = 32
@@ -70,21 +70,21 @@ def loss_facts(
     def call() -> Array:
         inputs, targets = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (batch, labels))
         emb = _model(recipe, state, inputs)[1]
-        value, aux = call_loss(recipe.loss, unpacked(state.loss_params), emb, targets, _key(), None)
+        value, aux = _call(recipe, state, emb, targets)
         names.extend(name for name in aux if name != NEW_PARAMS)
         return value
 
     return traced_facts(call), names
 
 
-def loss_values(probes: Probes, loss_params: PyTree, emb: PyTree, labels: PyTree) -> np.ndarray:
+def loss_values(probes: Probes, state: TrainState, emb: PyTree, labels: PyTree) -> np.ndarray:
     """The loss on made-up batches, with rows like those of `emb` and `labels`.
 
     The points lie near a plane, in a tight, a medium and a wide cloud, so that some pairs fall on
     either side of any margin.
     """
     random, rows = np.random.RandomState(0), _LOSS_ROWS
-    classes = min([rows // 2, *table_sizes(loss_params)])
+    classes = min([rows // 2, *table_sizes(state.loss_params)])
 
     def clouds(leaf: Any) -> np.ndarray:
         width = int(np.prod(leaf.shape[1:]))
@@ -98,12 +98,17 @@ def loss_values(probes: Probes, loss_params: PyTree, emb: PyTree, labels: PyTree
         return (2 * random.rand(rows, *leaf.shape[1:])).astype(leaf.dtype)
 
     made_up = jax.tree.map(clouds, emb), jax.tree.map(targets, labels)
-    return np.asarray(probes.loss(loss_params, *made_up))
+    return np.asarray(probes.loss(state, *made_up))
 
 
-def _loss(recipe: Recipe, loss_params: PyTree, batches: PyTree, labels: PyTree) -> Array:
+def _call(recipe: Recipe, state: TrainState, emb: PyTree, labels: PyTree) -> tuple[Array, Any]:
+    params, step = unpacked(state.loss_params), optimizer_step(state)
+    return call_loss(recipe.loss, params, emb, labels, _key(), None, optimizer_step=step)
+
+
+def _loss(recipe: Recipe, state: TrainState, batches: PyTree, labels: PyTree) -> Array:
     def of_batch(emb: PyTree) -> Array:
-        return call_loss(recipe.loss, unpacked(loss_params), emb, labels, _key(), None)[0]
+        return _call(recipe, state, emb, labels)[0]
 
     return shard(recipe.layout, jax.lax.map(of_batch, batches))
 

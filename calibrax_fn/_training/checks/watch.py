@@ -16,7 +16,7 @@ from calibrax_fn._training.inputs.examples import fetch, is_class_labels, some_r
 from calibrax_fn._training.optimizers import nodes_of
 from calibrax_fn._training.plan import Found, Plan, sample_batches
 from calibrax_fn._training.sharding.layout import override_caller_mesh
-from calibrax_fn._training.state import TrainState
+from calibrax_fn._training.state import TrainState, optimizer_step
 
 # Less than the spacing of float32 at 0.01.
 _NO_MOVE = 1e-9
@@ -41,7 +41,7 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
         def stalled() -> str | None:
             if before is None or _moved(before, after, smallest_first):
                 return still_since.clear()
-            still_since[:] = still_since or [_updates(before)]
+            still_since[:] = still_since or [int(optimizer_step(before))]
             return _stalled(after, still_since[0], history)
 
         epoch, last = history[-1]["epoch"], left == 0
@@ -71,16 +71,10 @@ def _moved(before: TrainState, after: TrainState, leaves: list[int]) -> bool:
     return False
 
 
-def _updates(state: TrainState) -> int:
-    """How often the optimiser has moved the weights, or tried to."""
-    gathering = nodes_of(state.opt_state, optax.MultiStepsState)
-    return int(gathering[0].gradient_step if gathering else state.step)
-
-
 def _stalled(state: TrainState, since: int, history: History) -> str | None:
     # A warm-up starts at 0 and a decay ends there. And at a loss of 0 there is nothing to learn.
-    updates = _updates(state) - since
-    if updates < max(2, _updates(state) // 100) or history[-1]["loss"] == 0:
+    updates = int(optimizer_step(state)) - since
+    if updates < max(2, int(optimizer_step(state)) // 100) or history[-1]["loss"] == 0:
         return None
     if nodes_of(state.opt_state, optax.contrib.ReduceLROnPlateauState):
         cause = (
