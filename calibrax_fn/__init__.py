@@ -1,5 +1,20 @@
 """Deep metric learning for JAX, as pure functions over pytrees."""
 
+from calibrax_fn import custom as custom
+from calibrax_fn._contract.types import (
+    Distance,
+    Embeddings,
+    Key,
+    Labels,
+    Loss,
+    LossValue,
+    PairMask,
+    Reduction,
+    Scalar,
+    Similarity,
+    Size,
+    Where,
+)
 from calibrax_fn._decisions.gallery import (
     Calibration,
     Gallery,
@@ -18,76 +33,63 @@ from calibrax_fn._geometry.distances import cosine_similarity, pairwise_distance
 from calibrax_fn._geometry.masks import pair_masks
 from calibrax_fn._geometry.reductions import reduce_terms
 from calibrax_fn._geometry.vectors import normalize
+from calibrax_fn._losses import exporting as _exporting  # noqa: F401
 from calibrax_fn._losses._kernels.class_matrices import class_logits
-from calibrax_fn._losses.classes.proxy import proxy_anchor_loss, proxy_nca_loss
-from calibrax_fn._losses.classes.softmax import (
-    arcface_loss,
-    cosface_loss,
-    normalized_softmax_loss,
-    soft_triple_loss,
-    softmax_loss,
-    sphereface_loss,
-    subcenter_arcface_loss,
-)
+from calibrax_fn._losses.classes.adaface import AdaFaceParams, adaface_loss, init_adaface
+from calibrax_fn._losses.classes.arcface import arcface_loss, subcenter_arcface_loss
+from calibrax_fn._losses.classes.center import Centers, center_loss, init_centers
+from calibrax_fn._losses.classes.cosface import cosface_loss
+from calibrax_fn._losses.classes.proxy_anchor import proxy_anchor_loss
+from calibrax_fn._losses.classes.proxy_nca import proxy_nca_loss
+from calibrax_fn._losses.classes.soft_triple import soft_triple_loss
+from calibrax_fn._losses.classes.softmax import normalized_softmax_loss, softmax_loss
+from calibrax_fn._losses.classes.sphereface import sphereface_loss
 from calibrax_fn._losses.pairs.angular import angular_loss
-from calibrax_fn._losses.pairs.contrastive import (
-    contrastive_from_similarity,
-    contrastive_loss,
-    siglip_from_similarity,
-    siglip_loss,
-    threshold_consistent_margin_from_similarity,
-    threshold_consistent_margin_loss,
+from calibrax_fn._losses.pairs.circle import circle_from_similarity, circle_loss
+from calibrax_fn._losses.pairs.contrastive import contrastive_from_similarity, contrastive_loss
+from calibrax_fn._losses.pairs.decoupled_contrastive import (
+    decoupled_contrastive_from_similarity,
+    decoupled_contrastive_loss,
 )
-from calibrax_fn._losses.pairs.histogram import (
-    fast_ap_from_similarity,
-    fast_ap_loss,
-    histogram_from_similarity,
-    histogram_loss,
+from calibrax_fn._losses.pairs.dynamic_soft_margin import (
+    dynamic_soft_margin_from_similarity,
+    dynamic_soft_margin_loss,
 )
+from calibrax_fn._losses.pairs.fast_ap import fast_ap_from_similarity, fast_ap_loss
+from calibrax_fn._losses.pairs.gsap import gsap_from_similarity, gsap_loss
+from calibrax_fn._losses.pairs.histogram import histogram_from_similarity, histogram_loss
 from calibrax_fn._losses.pairs.lifted_structure import (
     generalized_lifted_structure_from_similarity,
     generalized_lifted_structure_loss,
     lifted_structure_from_similarity,
     lifted_structure_loss,
 )
-from calibrax_fn._losses.pairs.margin import (
-    dynamic_soft_margin_from_similarity,
-    dynamic_soft_margin_loss,
-    margin_from_similarity,
-    margin_loss,
-)
+from calibrax_fn._losses.pairs.margin import margin_from_similarity, margin_loss
 from calibrax_fn._losses.pairs.multi_similarity import (
-    circle_from_similarity,
-    circle_loss,
     multi_similarity_from_similarity,
     multi_similarity_loss,
-    ranked_list_from_similarity,
-    ranked_list_loss,
 )
 from calibrax_fn._losses.pairs.n_pairs import n_pairs_from_similarity, n_pairs_loss
-from calibrax_fn._losses.pairs.ntxent import (
-    nca_from_similarity,
-    nca_loss,
-    ntxent_from_similarity,
-    ntxent_loss,
-    supcon_from_similarity,
-    supcon_loss,
-    tuplet_margin_from_similarity,
-    tuplet_margin_loss,
-)
-from calibrax_fn._losses.pairs.smooth_ap import (
-    gsap_from_similarity,
-    gsap_loss,
-    pnp_from_similarity,
-    pnp_loss,
-    smooth_ap_from_similarity,
-    smooth_ap_loss,
+from calibrax_fn._losses.pairs.nca import nca_from_similarity, nca_loss
+from calibrax_fn._losses.pairs.ntxent import ntxent_from_similarity, ntxent_loss
+from calibrax_fn._losses.pairs.pnp import pnp_from_similarity, pnp_loss
+from calibrax_fn._losses.pairs.ranked_list import ranked_list_from_similarity, ranked_list_loss
+from calibrax_fn._losses.pairs.siglip import siglip_from_similarity, siglip_loss
+from calibrax_fn._losses.pairs.smooth_ap import smooth_ap_from_similarity, smooth_ap_loss
+from calibrax_fn._losses.pairs.supcon import supcon_from_similarity, supcon_loss
+from calibrax_fn._losses.pairs.threshold_consistent_margin import (
+    threshold_consistent_margin_from_similarity,
+    threshold_consistent_margin_loss,
 )
 from calibrax_fn._losses.pairs.triplet import (
     triplet_from_similarity,
     triplet_loss,
     triplet_margin_from_similarity,
     triplet_margin_loss,
+)
+from calibrax_fn._losses.pairs.tuplet_margin import (
+    tuplet_margin_from_similarity,
+    tuplet_margin_loss,
 )
 from calibrax_fn._losses.pairs.vicreg import vicreg_loss
 from calibrax_fn._losses.params.containers import (
@@ -120,6 +122,7 @@ from calibrax_fn._losses.transforms.memory_bank import (
     memory_bank_loss,
 )
 from calibrax_fn._losses.transforms.mining import mined_loss
+from calibrax_fn._losses.transforms.schedules import scheduled_loss
 from calibrax_fn._losses.transforms.views import learned_temperature, two_tower_loss, two_view_loss
 from calibrax_fn._miners.mined import MinedIndices, MinedPairs
 from calibrax_fn._miners.pairs import mine_multi_similarity, mine_pair_margin
@@ -131,7 +134,7 @@ from calibrax_fn._miners.triplets import (
     mine_semihard,
 )
 from calibrax_fn._samplers.balanced import class_balanced
-from calibrax_fn._samplers.batches import Batches, shuffled
+from calibrax_fn._samplers.batches import Batches, Sampler, shuffled
 from calibrax_fn._training.checkpoint.folders import CheckpointError
 from calibrax_fn._training.checkpoint.run_folder import best_checkpoint, latest_checkpoint
 from calibrax_fn._training.checkpoint.saving import load_checkpoint, load_model, save_checkpoint
@@ -151,24 +154,40 @@ from calibrax_fn._training.validation import validation_callback
 from calibrax_fn._version import __version__ as __version__
 
 __all__ = [
+    "AdaFaceParams",
     "Batches",
     "Boundary",
     "Calibration",
+    "Centers",
     "CheckpointError",
     "Combined",
+    "Distance",
+    "Embeddings",
     "Frozen",
     "Gallery",
+    "Key",
+    "Labels",
     "LinearHead",
     "LogitScale",
+    "Loss",
     "LossState",
+    "LossValue",
     "MemoryBank",
     "MinedIndices",
     "MinedPairs",
+    "PairMask",
     "Prediction",
     "Proxies",
+    "Reduction",
     "RunningHistogram",
+    "Sampler",
+    "Scalar",
+    "Similarity",
+    "Size",
     "Stream",
     "TrainState",
+    "Where",
+    "adaface_loss",
     "angular_loss",
     "arcface_loss",
     "as_state",
@@ -176,6 +195,7 @@ __all__ = [
     "bootstrap_intervals",
     "build_gallery",
     "calibrate",
+    "center_loss",
     "choose_threshold",
     "circle_from_similarity",
     "circle_loss",
@@ -187,6 +207,8 @@ __all__ = [
     "contrastive_loss",
     "cosface_loss",
     "cosine_similarity",
+    "decoupled_contrastive_from_similarity",
+    "decoupled_contrastive_loss",
     "dominant_centers",
     "dynamic_soft_margin_from_similarity",
     "dynamic_soft_margin_loss",
@@ -206,7 +228,9 @@ __all__ = [
     "gsap_loss",
     "histogram_from_similarity",
     "histogram_loss",
+    "init_adaface",
     "init_boundary",
+    "init_centers",
     "init_combined",
     "init_linear_head",
     "init_logit_scale",
@@ -264,6 +288,7 @@ __all__ = [
     "retrieval_metrics",
     "save_checkpoint",
     "save_gallery",
+    "scheduled_loss",
     "shuffled",
     "siglip_from_similarity",
     "siglip_loss",

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import calibrax_fn as cfn
+from calibrax_fn._losses.transforms.traits import declares
 from tests import oracles
 from tests.oracles import on_embeddings
 
@@ -34,7 +35,7 @@ class Case(NamedTuple):
         return getattr(cfn, f"{self.name}_from_similarity")
 
     def takes(self, keyword):
-        return keyword in inspect.signature(self.loss).parameters
+        return declares(self.loss, keyword)
 
     @property
     def hyperparameters(self):
@@ -46,6 +47,10 @@ class Case(NamedTuple):
     def expected(self, emb, labels, reduction="mean", params=None, **options):
         params, emb = float64((params or self.params, emb))
         return oracles.reduce(self.oracle(params, emb, labels, **options), reduction, len(emb))
+
+
+def table_of(params):
+    return getattr(params, "proxies", params)
 
 
 def float64(tree):
@@ -85,6 +90,7 @@ GRID = [
     pair_case("triplet", "l2_squared"),
     pair_case("ntxent"),
     pair_case("supcon"),
+    pair_case("decoupled_contrastive"),
     pair_case("siglip", params=cfn.LogitScale(np.array(1.5, "f4"), np.array(-2, "f4"))),
     pair_case("smooth_ap"),
     pair_case("gsap", has_rows=False),
@@ -114,6 +120,12 @@ GRID = [
     Case("normalized_softmax", oracles.normalized_softmax, PROXIES),
     Case("sphereface", oracles.sphereface, PROXIES),
     Case("soft_triple", oracles.soft_triple, SUBCENTERS),
+    Case(
+        "adaface",
+        oracles.adaface,
+        cfn.AdaFaceParams(PROXIES, np.array(0.8, "f4"), np.array(0.1, "f4")),
+    ),
+    Case("center", oracles.center, cfn.Centers(PROXIES)),
     Case(
         "vicreg",
         lambda _, emb, labels, **options: oracles.vicreg(None, views(emb), **options),

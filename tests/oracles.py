@@ -122,6 +122,15 @@ def supcon(_, s, pos, neg, temperature=0.1):
     return ntxent(None, s, pos, neg, temperature)
 
 
+def decoupled_contrastive(_, s, pos, neg, temperature=0.1):
+    return [
+        (a, np.logaddexp.reduce(row[neg[a]]) - x, 1)
+        for a, row in enumerate(s / temperature)
+        if neg[a].any()
+        for x in row[pos[a]]
+    ]
+
+
 def siglip(params, s, pos, neg):
     return [
         (a, np.logaddexp(0, -row[pos[a]]).sum() + np.logaddexp(0, row[neg[a]]).sum(), 1)
@@ -409,6 +418,32 @@ def arcface(params, emb, labels, margin=0.5, scale=64.0, **shared):
         m, theta = np.broadcast_to(margin, s.shape[1])[y], math.acos(np.clip(s[i, y], -1, 1))
         s[i, y] = math.cos(theta + m) if theta <= math.pi - m else s[i, y] - m * math.sin(m)
     return _cross_entropy(scale * s, labels, **shared)
+
+
+def adaface_statistics(params, emb, momentum=0.01):
+    lengths = np.linalg.norm(emb, axis=1)
+    if len(lengths) < 2:
+        return params.mean, params.std
+    share = momentum if params.mean > 0 else 1
+    new = lengths.mean(), lengths.std(ddof=1)
+    return [share * x + (1 - share) * old for x, old in zip(new, (params.mean, params.std))]
+
+
+def adaface(
+    params, emb, labels, margin=0.4, scale=64.0, concentration=0.333, momentum=0.01, **shared
+):
+    s, (mean, std) = cosines(params.proxies, emb), adaface_statistics(params, emb, momentum)
+    lengths = np.linalg.norm(emb, axis=1)
+    quality = held(np.clip((lengths - mean) / (std + 1e-3) * concentration, -1, 1))
+    for i, y in enumerate(labels):
+        theta = math.acos(np.clip(s[i, y], -1, 1)) - margin * quality[i]
+        s[i, y] = math.cos(np.clip(theta, 0, math.pi)) - (margin * quality[i] + margin)
+    return _cross_entropy(scale * s, labels, **shared)
+
+
+def center(params, emb, labels, rate=0.5):
+    centres = params.proxies.weight[:, 0]
+    return [(i, ((emb[i] - centres[y]) ** 2).sum() / 2, 1) for i, y in enumerate(labels)]
 
 
 def proxy_nca(params, emb, labels, scale=1.0, distance="l2", include_positive=False):

@@ -1,6 +1,7 @@
 """The code in docstrings, the README and the docs runs, and prints what it says."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import optax
 import pytest
 
 import calibrax_fn as cfn
+from calibrax_fn import custom
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -44,8 +46,9 @@ def test_docstrings():
     )
     names = {"cfn": cfn, "eqx": eqx, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
     runner = doctest.DocTestRunner()
-    for name in cfn.__all__:
-        for test in doctest.DocTestFinder().find(getattr(cfn, name), globs=names):
+    public = [getattr(module, name) for module in (cfn, custom) for name in module.__all__]
+    for function in filter(inspect.isfunction, public):
+        for test in doctest.DocTestFinder().find(function, globs=names | {"custom": custom}):
             runner.run(test)
     assert runner.tries > len(cfn.__all__)
     assert runner.failures == 0
@@ -60,4 +63,6 @@ def test_pages(page):
 
 def test_every_public_name_is_in_the_docs():
     text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    assert [name for name in cfn.__all__ if not re.search(rf"\b{name}\b", text)] == []
+    assert [
+        name for name in cfn.__all__ + custom.__all__ if not re.search(rf"\b{name}\b", text)
+    ] == []

@@ -24,7 +24,14 @@ _MOST_SCORES = 2**25
 
 
 class Block(NamedTuple):
-    """Some rows of a score matrix. A pair that is neither positive nor negative is not valid."""
+    """Some rows of a score matrix, each an anchor against all columns.
+
+    Attributes:
+        scores: Cosine similarities, or distances.
+        positive, negative: The pairs of the same class, and of different ones. A pair that is
+            neither is not valid: the anchor itself, a masked row, or what a miner did not select.
+        anchors: Each row's index in the batch.
+    """
 
     scores: Float[Array, "rows columns"]
     positive: Bool[Array, "rows columns"]
@@ -33,7 +40,7 @@ class Block(NamedTuple):
 
 
 def row_count(block: Block, pairs: Bool[Array, "rows columns"]) -> Float[Array, "rows"]:
-    """How many each row has, in the scores' dtype: XLA adds up floats faster than integers."""
+    """How many of `pairs` each row has, as floats, which XLA adds up faster than integers."""
     return pairs.sum(1, dtype=block.scores.dtype)
 
 
@@ -137,17 +144,16 @@ def fold_blocks(
 
 def sum_blocks(
     formula: Formula, matrix: ScoreMatrix, options: PyTree, chunk_size: int | None = None
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Add up the `(totals, counts)` that `formula(block, options)` gives for each row.
+) -> tuple[Float[Array, ""], PyTree]:
+    """Add up the totals, and the pytree of counts, that `formula(block, options)` gives each row.
 
     The gradient of the total is formed while each block is in cache, and no block is kept.
     """
 
-    def run(matrix: ScoreMatrix, options: PyTree) -> list[Array]:
-        return [x[None] for x in _sum_here(formula, matrix, options, chunk_size)]
+    def run(matrix: ScoreMatrix, options: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x[None], _sum_here(formula, matrix, options, chunk_size))
 
-    totals, counts = _on_each_device(run, matrix, options)
-    return totals.sum(), counts.sum()
+    return jax.tree.map(jnp.sum, _on_each_device(run, matrix, options))
 
 
 def _sum_here(
@@ -158,12 +164,11 @@ def _sum_here(
     def one(rows: PyTree, common: PyTree) -> tuple[Array, Array]:
         shared, options = common
         totals, counts = formula(read(rows, shared), options)
-        return totals.sum(), counts.sum(dtype=totals.dtype)
+        return totals.sum(), jax.tree.map(lambda x: x.sum(dtype=totals.dtype), counts)
 
     def value(operands: PyTree) -> tuple[Array, Array]:
         stacked, common = operands
-        totals, counts = jax.lax.map(lambda rows: one(rows, common), stacked)
-        return totals.sum(), counts.sum()
+        return jax.tree.map(jnp.sum, jax.lax.map(lambda rows: one(rows, common), stacked))
 
     def value_and_grad(moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, Array], PyTree]:
         def step(common_grad: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
@@ -174,8 +179,8 @@ def _sum_here(
             return jax.tree.map(jnp.add, common_grad, grads[1]), (result, grads[0])
 
         zeros = jax.tree.map(jnp.zeros_like, moving[1])
-        common_grad, ((totals, counts), row_grad) = jax.lax.scan(step, zeros, (moving[0], fixed[0]))
-        return (totals.sum(), counts.sum()), (row_grad, common_grad)
+        common_grad, (sums, row_grad) = jax.lax.scan(step, zeros, (moving[0], fixed[0]))
+        return jax.tree.map(jnp.sum, sums), (row_grad, common_grad)
 
     if _block_count(matrix, chunk_size) == 1:
         return one(matrix.rows, (matrix.shared, options))

@@ -79,7 +79,7 @@ def _read_pairs(measure: str, precision: Precision, rows: PyTree, shared: PyTree
     return Block(scores, positive, negative, anchors.index)
 
 
-def given_scores(
+def given_matrix(
     scores: Similarity | Float[Array, "batch columns"],
     positive_mask: PairMask,
     valid_mask: PairMask | None,

@@ -21,7 +21,15 @@ Carry = TypeVar("Carry")
 
 
 class Positive(NamedTuple):
-    """The `ordinal`-th positive of each row, by column. A row that has run out is not `found`."""
+    """One positive of each row of a block: the first of each, then the second, and so on.
+
+    Attributes:
+        ordinal: Which of them it is, from 0.
+        column: Its column in each row.
+        found: Whether the row has that many positives. The terms of other rows are ignored.
+        score: Its score.
+        here: A mask of its column.
+    """
 
     ordinal: Integer[Array, ""]
     column: Integer[Array, "rows"]
@@ -54,9 +62,9 @@ def fold_positives(step: Callable[[Carry, Positive], Carry], start: Carry, block
 
 
 def sum_over_positives(
-    term: Callable[[Block, Positive, Any], Float[Array, "rows"]], block: Block, options: PyTree
-) -> Float[Array, "rows"]:
-    """For each row, the sum of `term(block, positive, options)` over its positives.
+    term: Callable[[Block, Positive, Any], tuple[Array, Any]], block: Block, options: PyTree
+) -> tuple[Float[Array, "rows"], Float[Array, "rows"]]:
+    """For each row, the sums of `term(block, positive, options)`, a value and a count.
 
     The floats in `options` are scalars, which `term` gets as `(rows, 1)` columns. It must be finite
     even for a row whose positive is not `found`.
@@ -80,7 +88,7 @@ def sum_over_positives_sharing(
     much to carry. That is left to autodiff, with a trip for each column, most of which do nothing.
     """
     if not by_row:
-        return _fused_sum(term, block, shared, jnp.sum)
+        return _fused_sum(lambda *given: (term(*given), 0), block, shared, jnp.sum)[0]
     ordinals = jnp.where(block.positive, jnp.cumsum(block.positive, 1, jnp.int32) - 1, -1)
     trips, (block, shared) = ordinals.max() + 1, varying_like((block, shared), block)
 
@@ -100,37 +108,44 @@ def sum_over_positives_sharing(
 
 
 def _fused_sum(
-    term: Callable[[Block, Positive, Any], Float[Array, "rows"]],
+    term: Callable[[Block, Positive, Any], tuple[Array, Any]],
     block: Block,
     options: PyTree,
     finish: Callable[[Array], Array],
-) -> Array:
-    def terms(block: Block, positive: Positive, options: PyTree) -> Array:
-        return jnp.where(positive.found, term(block, positive, options), 0)
+) -> tuple[Array, Array]:
+    """The sums of the values and the counts. The gradient is summed in the same loop."""
 
-    def value(operands: PyTree) -> tuple[Array, None]:
+    def terms(block: Block, positive: Positive, options: PyTree) -> tuple[Array, Array]:
+        values, counts = term(block, positive, options)
+        counts = jax.lax.stop_gradient(jnp.asarray(counts, values.dtype))
+        return jnp.where(positive.found, values, 0), jnp.where(positive.found, counts, 0)
+
+    def value(operands: PyTree) -> tuple[Array, Array]:
         block, options = operands
-        zeros = jnp.zeros_like(block.scores[:, 0])
-        sums = fold_positives(lambda sums, p: sums + terms(block, p, options), zeros, block)
-        return finish(sums), None
 
-    def value_and_grad(moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, None], PyTree]:
+        def step(sums: PyTree, positive: Positive) -> PyTree:
+            return jax.tree.map(jnp.add, sums, terms(block, positive, options))
+
+        sums, counts = fold_positives(step, (jnp.zeros_like(block.scores[:, 0]),) * 2, block)
+        return finish(sums), counts
+
+    def value_and_grad(moving: PyTree, fixed: PyTree) -> tuple[tuple[Array, Array], PyTree]:
         block, _ = eqx.combine(moving, fixed)
 
         def step(carry: PyTree, positive: Positive) -> PyTree:
-            def of(moving: PyTree, score: Array) -> Array:
+            def of(moving: PyTree, score: Array) -> tuple[Array, Array]:
                 block, options = eqx.combine(moving, fixed)
                 return terms(block, positive._replace(score=score), options)
 
-            values, pull_back = jax.vjp(of, moving, positive.score)
+            values, pull_back, counts = jax.vjp(of, moving, positive.score, has_aux=True)
             (d_block, d_options), d_score = pull_back(jnp.ones_like(values))
             if d_block.scores is not None:
                 own = jnp.where(positive.here, d_score[:, None], 0)
                 d_block = d_block._replace(scores=d_block.scores + own)
-            return jax.tree.map(jnp.add, carry, (values, (d_block, d_options)))
+            return jax.tree.map(jnp.add, carry, (values, counts, (d_block, d_options)))
 
-        zeros = jax.tree.map(jnp.zeros_like, (block.scores[:, 0], moving))
-        sums, gradient = fold_positives(step, zeros, block)
-        return (finish(sums), None), gradient
+        zeros = jax.tree.map(jnp.zeros_like, (block.scores[:, 0], block.scores[:, 0], moving))
+        sums, counts, gradient = fold_positives(step, zeros, block)
+        return (finish(sums), counts), gradient
 
-    return with_fused_gradient(value, value_and_grad, varying_like((block, options), block))[0]
+    return with_fused_gradient(value, value_and_grad, varying_like((block, options), block))

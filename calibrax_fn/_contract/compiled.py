@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -10,7 +9,12 @@ import jax
 
 from calibrax_fn._contract.options import CHECKS, Check
 from calibrax_fn._contract.placement import on_any_mesh
-from calibrax_fn._contract.types import Function, typechecked
+from calibrax_fn._contract.typechecking import (
+    Function,
+    check_keywords,
+    typechecked,
+    unpacked_keywords,
+)
 
 Arguments: TypeAlias = dict[str, Any]
 
@@ -30,8 +34,14 @@ def compiled_entry(
         run: Calls the function with the arguments, under `jit`.
         checks: Checks of options, beside or in place of the usual ones.
     """
-    signature = spelled_out(inspect.signature(function))
-    checks = {k: check for k, check in {**CHECKS, **checks}.items() if k in signature.parameters}
+    signature, checks = inspect.signature(function), {**CHECKS, **checks}
+    shared = unpacked_keywords(signature)
+    rest = next((k for k, p in signature.parameters.items() if p.kind is p.VAR_KEYWORD), None)
+    if rest and not shared:
+        raise TypeError(
+            f"Annotate `**{rest}` of `{function.__name__}` with the keywords that it stands for, "
+            f"as in `**{rest}: Unpack[custom.PairOptions]`."
+        )
 
     def program(static: tuple[tuple[str, Any], ...], traced: Arguments) -> Any:
         return on_any_mesh(lambda arrays: run(function, dict(static) | arrays), traced)
@@ -44,28 +54,18 @@ def compiled_entry(
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = bound.arguments
-        arguments |= {name: check(name, arguments[name]) for name, check in checks.items()}
+        keywords = arguments.pop(rest) if rest else {}
+        check_keywords(function.__name__, keywords, shared)
+        arguments |= keywords
+        for name, value in arguments.items():
+            if name in checks and value is not None:
+                arguments[name] = checks[name](name, value)
         arguments |= prepare(arguments)
         static = {name: value for name, value in arguments.items() if _is_static(value)}
         traced = {name: value for name, value in arguments.items() if name not in static}
         return compiled(tuple(static.items()), traced)
 
-    vars(entry)["__signature__"] = signature
-    entry.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
-    entry.__annotations__["return"] = signature.return_annotation
     return typechecked(entry)  # pyright: ignore[reportReturnType]
-
-
-def spelled_out(signature: inspect.Signature) -> inspect.Signature:
-    """With `**keywords: Unpack[Some]` written as one keyword for each entry, `None` by default."""
-    *named, last = signature.parameters.values()
-    if last.kind is not last.VAR_KEYWORD:
-        return signature
-    entries = [
-        item for some in typing.get_args(last.annotation) for item in some.__annotations__.items()
-    ]
-    more = [inspect.Parameter(k, last.KEYWORD_ONLY, default=None, annotation=v) for k, v in entries]
-    return signature.replace(parameters=named + more)
 
 
 def _is_static(value: Any) -> bool:

@@ -13,16 +13,15 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-Tree = TypeVar("Tree")
 Result = TypeVar("Result")
 Facts = list[dict[str, Any]]
 
 _PREFIX = "calibrax_fn "
 
 
-def with_facts(value: Tree, **facts: Any) -> Tree:
-    """`value` unchanged, with `facts` left in the trace that computes it."""
-    return checkpoint_name(value, _PREFIX + json.dumps(facts))
+def note_facts(**facts: Any) -> None:
+    """Leave `facts` in the current trace."""
+    checkpoint_name(0, _PREFIX + json.dumps(facts))
 
 
 def traced_facts(call: Callable[[], Any]) -> Facts:

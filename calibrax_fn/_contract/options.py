@@ -6,11 +6,13 @@ is concrete. Under tracing nothing can raise without a host callback, so it beco
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from calibrax_fn._contract.types import Distance, Reduction
 
 Check: TypeAlias = Callable[[str, Any], Any]
 
@@ -65,11 +67,6 @@ def one_of(*choices: Any) -> Check:
     return check
 
 
-def optional(check: Check) -> Check:
-    """The same check, which lets `None` pass."""
-    return lambda name, value: None if value is None else check(name, value)
-
-
 def unless_zero(check: Check) -> Check:
     """The same check, with `None` for a concrete 0, so that what it weighs can be skipped."""
     return lambda name, value: check(name, value) if is_traced(value) or value else None
@@ -97,22 +94,16 @@ factor = number("at least 1 and finite", lambda x: (x >= 1) & (x < math.inf))
 angle = number("in radians, not degrees: at least 0 and below π", lambda x: (x >= 0) & (x < np.pi))
 
 
-def _precision(name: str, value: Any) -> Any:
-    named = one_of("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
-    return value if isinstance(value, jax.lax.Precision) else named(name, value)
-
-
 # The same word means the same thing everywhere, so checks go by the option's name.
 CHECKS: dict[str, Check] = {
     "chunk_size": size,
-    "distance": one_of("euclidean", "euclidean_squared", "l2", "l2_squared", "cosine"),
+    "distance": one_of(*get_args(Distance)),
     "margin": finite,
     "max_positives": size,
     "neg_margin": finite,
     "num_bins": size,
     "pos_margin": finite,
-    "precision": _precision,
-    "reduction": one_of("mean", "sum", "none"),
+    "reduction": one_of(*get_args(Reduction)),
     "scale": positive,
     "temperature": positive,
 }

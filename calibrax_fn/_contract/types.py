@@ -1,13 +1,11 @@
-"""The annotations of public functions, and the decorator that enforces them."""
+"""The annotations of public functions."""
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from beartype import beartype
-from jaxtyping import Array, Bool, Float, Integer, Real, UInt32, jaxtyped
+from jaxtyping import Array, Bool, Float, Integer, Real, UInt32
 from jaxtyping import Key as KeyDtype
 
 AnyArray: TypeAlias = Array | np.ndarray
@@ -22,11 +20,16 @@ LossValue: TypeAlias = Float[Array, ""] | Float[Array, "batch"]
 Scalar: TypeAlias = float | int | np.floating | np.integer | Real[AnyArray, ""]
 Size: TypeAlias = int | np.integer | Integer[AnyArray, ""]
 Key: TypeAlias = KeyDtype[Array, ""] | UInt32[AnyArray, "_"]
-Precision: TypeAlias = str | jax.lax.Precision
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+Distance: TypeAlias = Literal["euclidean", "euclidean_squared", "l2", "l2_squared", "cosine"]
+PrecisionName: TypeAlias = Literal[
+    "highest", "high", "default", "float32", "tensorfloat32", "bfloat16"
+]
+Precision: TypeAlias = PrecisionName | jax.lax.Precision
 
 
 class Reference(TypedDict, total=False):
-    """Another set of rows to pair a batch with, in place of the batch itself.
+    """A reference set: the rows that a batch is compared with, in place of itself.
 
     Attributes:
         ref_emb, ref_labels: The set. Every row of the batch is paired with every row of it.
@@ -43,43 +46,11 @@ class Reference(TypedDict, total=False):
 REFERENCE_KEYWORDS = tuple(Reference.__annotations__)
 
 
+@runtime_checkable
 class Loss(Protocol):
-    """A loss on a batch. `inspect.signature` and `help` show its own hyperparameters."""
+    """A loss on a batch, as the trainer and the transforms call it."""
 
-    def __call__(
-        self,
-        params: Any,
-        emb: Embeddings,
-        labels: Labels,
-        key: Key | None = None,
-        *,
-        where: Where = None,
-        reduction: str = "mean",
-        **hyperparameters: Any,
-    ) -> Any: ...
-
-
-class Twin(Protocol):
-    """A pair loss on a matrix of scores."""
-
-    def __call__(
-        self,
-        params: Any,
-        similarity: Similarity,
-        positive_mask: PairMask,
-        valid_mask: PairMask | None = None,
-        *,
-        reduction: str = "mean",
-        **hyperparameters: Any,
-    ) -> Any: ...
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def typechecked(function: Function) -> Function:
-    """Check the arguments and the result against the annotations, shapes included."""
-    return cast(Function, jaxtyped(typechecker=beartype)(function))
+    def __call__(self, params: Any, emb: Any, labels: Any, key: Any, /) -> Any: ...
 
 
 def is_typed_key(leaf: Any) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import AnyArray, Scalar, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Scalar, Size
 from calibrax_fn._evaluation.identities import (
     UNKNOWN,
     Name,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from calibrax_fn._contract.paths import local_path
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._decisions.gallery import Calibration, Gallery
 
 FORMAT = "calibrax_fn.gallery"

@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.extras import needs_extra
-from calibrax_fn._contract.types import Scalar, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Scalar
 from calibrax_fn._decisions.gallery import Calibration, Gallery, check_fits
 from calibrax_fn._decisions.prediction import predict
 from calibrax_fn._decisions.sample_sizes import check_supports, keeps_rate

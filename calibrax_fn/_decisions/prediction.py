@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Scalar, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Scalar, Size
 from calibrax_fn._decisions.gallery import (
     Calibration,
     Gallery,

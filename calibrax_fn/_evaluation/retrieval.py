@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._evaluation.comparison import Comparison, compare
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.pairing import warn_if_most_are_skipped

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Integer, PyTree
 from calibrax_fn._blocked.blocks import ScoreMatrix, map_blocks
 from calibrax_fn._contract import options
 from calibrax_fn._contract.placement import on_any_mesh
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._evaluation.scoring import (
     Items,
     Queries,

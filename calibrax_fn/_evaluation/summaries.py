@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Real
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import AnyArray, Key, Scalar, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Key, Scalar, Size
 from calibrax_fn._evaluation.identities import UNKNOWN, Name, Names, as_labels, classes_in, codes_in
 
 PerQuery = Mapping[str, Real[AnyArray, "queries"]]

@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.comparison import Comparison, compare
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.pair_counts import Steps, walk_pairs

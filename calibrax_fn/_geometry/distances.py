@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Real
 from calibrax_fn._contract.compiled import compiled_entry
 from calibrax_fn._contract.options import nan_unless
 from calibrax_fn._contract.placement import varying_like
-from calibrax_fn._contract.types import AnyArray, Function, Precision
+from calibrax_fn._contract.typechecking import Function
+from calibrax_fn._contract.types import AnyArray, Distance, Precision
 from calibrax_fn._geometry.products import gram, inner_products
 from calibrax_fn._geometry.vectors import (
     kept_rows,
@@ -161,7 +162,7 @@ def pairwise_distances(
     a: Real[AnyArray, "rows dim"],
     b: Real[AnyArray, "columns dim"] | None = None,
     *,
-    distance: str = "euclidean",
+    distance: Distance = "euclidean",
     precision: Precision = "highest",
 ) -> Float[Array, "rows columns"]:
     """The distance from every row of `a` to every row of `b`, which is `a` if left out.

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from calibrax_fn._contract.labels import distinct_labels
-from calibrax_fn._contract.types import Labels, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Labels, Where
 
 
 class Members(NamedTuple):

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, Real
 
-from calibrax_fn._contract.options import CHECKS
-from calibrax_fn._contract.types import AnyArray, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Reduction
 from calibrax_fn._geometry.vectors import working_dtype
 
 
 @typechecked
 def reduce_terms(
     terms: Real[AnyArray, "*shape"],
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     *,
     where: Bool[AnyArray, "*#shape"] | None = None,
 ) -> Float[Array, "..."]:
@@ -31,7 +31,6 @@ def reduce_terms(
     >>> float(cfn.reduce_terms(terms, "mean", where=jnp.array([True, False, True])))
     2.0
     """
-    CHECKS["reduction"]("reduction", reduction)
     terms = jnp.asarray(terms, working_dtype(terms))
     counted = jnp.broadcast_to(True if where is None else where, terms.shape)
     terms = jnp.where(counted, terms, 0)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Real
 
-from calibrax_fn._contract.types import AnyArray, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray
 
 
 def working_dtype(*arrays: Any) -> np.dtype:
@@ -31,7 +32,7 @@ def kept_sets(arguments: dict[str, Any]) -> dict[str, Any]:
     given = [name for name in sets if arguments.get(name) is not None]
     return {
         name: jax.tree.map(
-            functools.partial(kept_rows, where=arguments[sets[name]]), arguments[name]
+            functools.partial(kept_rows, where=arguments.get(sets[name])), arguments[name]
         )
         for name in given
     }

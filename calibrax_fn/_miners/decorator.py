@@ -9,7 +9,7 @@ import jax
 from calibrax_fn._contract.compiled import Arguments, compiled_entry
 from calibrax_fn._contract.labels import comparable_labels
 from calibrax_fn._contract.options import Check
-from calibrax_fn._contract.types import Function
+from calibrax_fn._contract.typechecking import Function
 from calibrax_fn._geometry.vectors import kept_sets, working_dtype
 
 

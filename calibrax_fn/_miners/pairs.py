@@ -7,7 +7,16 @@ from jaxtyping import Array
 
 from calibrax_fn._blocked.blocks import Block
 from calibrax_fn._blocked.matrices import batch_pairs
-from calibrax_fn._contract.types import Embeddings, Key, Labels, Precision, Reference, Scalar, Where
+from calibrax_fn._contract.types import (
+    Distance,
+    Embeddings,
+    Key,
+    Labels,
+    Precision,
+    Reference,
+    Scalar,
+    Where,
+)
 from calibrax_fn._miners.decorator import miner_function
 from calibrax_fn._miners.mined import MinedPairs
 from calibrax_fn._miners.selecting import masks_of
@@ -20,7 +29,7 @@ def mine_multi_similarity(
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     margin: Scalar = 0.1,
     precision: Precision = "highest",
     **reference: Unpack[Reference],
@@ -51,7 +60,7 @@ def mine_pair_margin(
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "l2",
+    distance: Distance = "l2",
     pos_margin: Scalar = 0.2,
     neg_margin: Scalar = 0.8,
     precision: Precision = "highest",

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from calibrax_fn._blocked.blocks import Block, ScoreMatrix, map_blocks
 from calibrax_fn._blocked.positives import Positive, fold_positives
-from calibrax_fn._contract.facts import with_facts
+from calibrax_fn._contract.facts import note_facts
 from calibrax_fn._contract.types import Reference, Size
 from calibrax_fn._geometry.reductions import first_true
 from calibrax_fn._miners.mined import MinedIndices, MinedPairs
@@ -69,8 +69,8 @@ def per_pair(
     *slots, overflow = map_blocks(mine, matrix, options)
     positives, negatives, mask = (x.T.ravel() for x in slots)
     anchors = jnp.tile(jnp.arange(batch, dtype=jnp.int32), room)
-    overflow = with_facts(overflow.any(), max_positives=room if room < most else None)
-    return MinedIndices(anchors, positives, negatives, mask, overflow)
+    note_facts(max_positives=room if room < most else None)
+    return MinedIndices(anchors, positives, negatives, mask, overflow.any())
 
 
 def masks_of(

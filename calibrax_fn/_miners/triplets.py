@@ -1,15 +1,15 @@
 """Miners that choose one negative for each anchor-positive pair, or one triplet for each anchor."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from jaxtyping import Array
 
 from calibrax_fn._blocked.blocks import Block
 from calibrax_fn._blocked.matrices import batch_pairs
 from calibrax_fn._blocked.positives import Positive
-from calibrax_fn._contract.options import one_of
 from calibrax_fn._contract.types import (
+    Distance,
     Embeddings,
     Key,
     Labels,
@@ -32,7 +32,7 @@ def mine_hard_negatives(
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "euclidean",
+    distance: Distance = "euclidean",
     max_positives: Size | None = None,
     precision: Precision = "highest",
     **reference: Unpack[Reference],
@@ -63,7 +63,7 @@ def mine_semihard(
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "euclidean",
+    distance: Distance = "euclidean",
     margin: Scalar = 1.0,
     max_positives: Size | None = None,
     precision: Precision = "highest",
@@ -98,7 +98,7 @@ def mine_batch_hard(
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "euclidean",
+    distance: Distance = "euclidean",
     max_positives: Size | None = None,
     precision: Precision = "highest",
     **reference: Unpack[Reference],
@@ -120,15 +120,15 @@ def mine_batch_hard(
     return per_anchor(choose, batch_pairs(emb, labels, where, distance, precision, reference))
 
 
-@miner_function(negatives=one_of("semihard", "hard", "all"))
+@miner_function()
 def mine_easy_positive(
     emb: Embeddings,
     labels: Labels,
     key: Key | None = None,
     *,
     where: Where = None,
-    distance: str = "l2",
-    negatives: str = "semihard",
+    distance: Distance = "l2",
+    negatives: Literal["semihard", "hard", "all"] = "semihard",
     precision: Precision = "highest",
     **reference: Unpack[Reference],
 ) -> Mined:

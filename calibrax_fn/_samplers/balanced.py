@@ -17,7 +17,8 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.keys import mappable
 from calibrax_fn._contract.labels import distinct_labels
 from calibrax_fn._contract.placement import varying_like
-from calibrax_fn._contract.types import Key, Labels, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Labels, Size
 from calibrax_fn._samplers.batches import Batches, Sampler
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Size
 
 
 class Batches(eqx.Module):

@@ -11,7 +11,8 @@ from jaxtyping import PyTree
 from calibrax_fn._backend.threads import in_threads
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._training.inputs.examples import as_examples, fetch
 from calibrax_fn._training.inputs.streams import Stream
 from calibrax_fn._training.model.forward import forward

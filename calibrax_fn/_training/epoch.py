@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._samplers.batches import Sampler, shuffled
 from calibrax_fn._training.checks.data import check_labels
 from calibrax_fn._training.checks.probes import make_probes

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._training.checkpoint import identity, run_folder
 from calibrax_fn._training.checkpoint.saving import Progress
 from calibrax_fn._training.checks.data import check_finite

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Integer, PyTree
 
-from calibrax_fn._contract.types import Key, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key
 from calibrax_fn._losses.params.marks import trainable_mask, unfreeze
 from calibrax_fn._training.model.equinox_models import apply_equinox, needs_state
 from calibrax_fn._training.optimizers import Optimizer, init_remainders, nodes_of, widened

@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, PyTree
 from calibrax_fn._backend.rewriting import with_fast_kernels
 from calibrax_fn._contract.options import is_traced, jit_is_off, nan_unless, size
 from calibrax_fn._contract.placement import split_along, varying_like
-from calibrax_fn._contract.types import Size, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size, Where
 from calibrax_fn._geometry.vectors import working_dtype
-from calibrax_fn._losses.params.marks import roles
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss, finite_where_masked
+from calibrax_fn._losses.params.marks import NEW_PARAMS, roles
+from calibrax_fn._losses.transforms.calling import call_loss, finite_where_masked
 from calibrax_fn._losses.transforms.traits import traits_of
 from calibrax_fn._training.checks.data import check_labels
 from calibrax_fn._training.inputs.examples import as_examples

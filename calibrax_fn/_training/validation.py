@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from calibrax_fn._contract.options import CHECKS
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.comparison import arrange
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.pairing import check_apart, pair_up, warn_if_most_are_skipped

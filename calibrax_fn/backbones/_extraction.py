@@ -14,7 +14,8 @@ from jaxtyping import Array, Float, Integer
 from calibrax_fn._backend.threads import in_threads
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._training.inputs.streams import Stream, load, stream
 from calibrax_fn._training.state import TrainState, get_model, get_model_state
 from calibrax_fn.backbones._model import Backbone, apply, parts

@@ -3,7 +3,8 @@
 import os
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn.backbones._bert import load_bert
 from calibrax_fn.backbones._dinov2 import load_dinov2
 from calibrax_fn.backbones._files import locate, read_json, require

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, PyTree, Shaped
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.settings import recorded
-from calibrax_fn._contract.types import AnyArray, Key, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Key, Size
 from calibrax_fn._losses.params.marks import trained_if, unfreeze
 from calibrax_fn._training.model.equinox_models import apply_equinox, needs_state
 

@@ -15,7 +15,8 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float, UInt8
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import AnyArray, Key, Scalar, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Key, Scalar
 from calibrax_fn._training.step import Augment
 from calibrax_fn.data._pixels import as_float, in_unit_range
 

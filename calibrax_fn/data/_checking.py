@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from calibrax_fn._backend.threads import in_threads
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn.data._columns import as_list
 from calibrax_fn.data._decoding import SEE_ALL, decode, warn_once
 from calibrax_fn.data._levels import PixelRange, check_pixel_range

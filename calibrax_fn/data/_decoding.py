@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.extras import needs_extra
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn.data._deep_files import MOST_PIXELS, deep_samples, deep_tiff
 from calibrax_fn.data._levels import PixelRange, check_pixel_range, to_8_bits
 from calibrax_fn.data._orientation import orientation_of, upright

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn.data._decoding import photo_suffixes
 from calibrax_fn.data._layouts import find_split_depth
 from calibrax_fn.data._photos import Photos

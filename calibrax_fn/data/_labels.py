@@ -6,7 +6,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Integer, Shaped
 
-from calibrax_fn._contract.types import AnyArray, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray
 from calibrax_fn._evaluation.identities import (
     Name,
     Names,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.identities import UnknownLabel
 from calibrax_fn.data._folders import listed
 from calibrax_fn.data._photos import Photos

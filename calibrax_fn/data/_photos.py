@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 
 from calibrax_fn._contract.positional import by_position
-from calibrax_fn._contract.types import AnyArray, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Size
 from calibrax_fn._evaluation.identities import Column, plain
 from calibrax_fn._training.inputs.streams import Stream, stream
 from calibrax_fn.data._decoding import Transform, Warn, as_array, check_sizing, decode, warn_once

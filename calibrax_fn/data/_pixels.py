@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Real, UInt8
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import AnyArray, Scalar, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import AnyArray, Scalar
 from calibrax_fn._geometry.vectors import working_dtype
 
 Images: TypeAlias = (

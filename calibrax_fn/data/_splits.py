@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Integer
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Scalar, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Scalar, Size
 from calibrax_fn._evaluation.identities import (
     Names,
     as_labels,

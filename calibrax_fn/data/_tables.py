@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from jaxtyping import Shaped
 
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.identities import plain
 from calibrax_fn.data import _delimited as delimited
 from calibrax_fn.data import _table_files as table_files

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._decisions.gallery import Gallery
 from calibrax_fn._decisions.open_set import outcomes, rates
 from calibrax_fn._evaluation.identities import Names

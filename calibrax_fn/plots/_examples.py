@@ -11,7 +11,8 @@ from matplotlib.lines import Line2D
 from calibrax_fn._contract import options
 from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.positional import by_position
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 from calibrax_fn._decisions.gallery import Gallery, check_fits
 from calibrax_fn._decisions.open_set import held_out
 from calibrax_fn._decisions.prediction import predict

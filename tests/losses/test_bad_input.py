@@ -1,7 +1,5 @@
 """Wrong input raises while it is concrete, and gives NaN under tracing."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 from jaxtyping import TypeCheckError
 
 import calibrax_fn as cfn
+from calibrax_fn._losses.transforms.traits import declares
 from tests.grid import (
     CASE,
     CLASSES,
@@ -46,7 +45,7 @@ BAD_OPTIONS = [
 
 def refuses_bad_options(function, *arguments):
     for name, value, hint in BAD_OPTIONS:
-        if name in inspect.signature(function).parameters:
+        if declares(function, name):
             with pytest.raises(ValueError, match=f"`{name}`.*{hint}"):
                 function(*arguments, **{name: value})
 
@@ -78,7 +77,7 @@ def test_bad_input_to_a_twin(case):
     "labels", [LABELS.astype("f4"), np.eye(CLASSES, dtype=int)[LABELS], LABELS[:, None], LABELS[1:]]
 )
 def test_labels_of_the_wrong_kind(case, labels):
-    with pytest.raises(TypeCheckError, match=r"(?s)'labels'.*Actual value: [if]\d+\[.*Integer"):
+    with pytest.raises(TypeCheckError, match=r"(?s)labels.*[Ii]nteger"):
         case.loss(case.params, EMB, labels)
 
 

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 import calibrax_fn as cfn
-from tests.grid import CLASSES, PROXIES, assert_close, batch, every_class_loss
+from tests.grid import CLASSES, PROXIES, assert_close, batch, every_class_loss, table_of
 
 EMB, LABELS = batch(0, np.array([9, 2, 9, 14]))
 
 
 def touched(grad):
-    return np.flatnonzero(np.abs(grad.weight).reshape(CLASSES, -1).sum(1))
+    return np.flatnonzero(np.abs(table_of(grad).weight).reshape(CLASSES, -1).sum(1))
 
 
 @every_class_loss
@@ -23,7 +23,7 @@ def test_the_loss_is_that_of_the_sampled_table(case):
     chosen = touched(grad)
     assert len(chosen) == 8
     assert set(LABELS) <= set(chosen)
-    table, per_class = jax.tree.map(lambda x: x[chosen], (case.params, per_class))
+    table, per_class = jax.tree.map(lambda x: x[chosen] if x.ndim else x, (case.params, per_class))
     expected = case.expected(EMB, chosen.searchsorted(LABELS), params=table, **options, **per_class)
     assert_close(value, expected)
 

@@ -40,7 +40,7 @@ def expected_grads(case, emb, labels, **options):
 
 def test_the_grid_has_every_loss_and_twin():
     losses = {name for name in cfn.__all__ if name.endswith("_loss")}
-    transforms = "mined combined memory_bank two_view two_tower matryoshka".split()
+    transforms = "mined combined memory_bank two_view two_tower matryoshka scheduled".split()
     assert losses == {f"{name}_loss" for name in [*CASE, *transforms]}
     twins = {name for name in cfn.__all__ if name.endswith("_from_similarity")}
     assert twins == {f"{case.name}_from_similarity" for case in GRID if case.formula}

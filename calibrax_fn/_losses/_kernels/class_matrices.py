@@ -13,14 +13,14 @@ from calibrax_fn._contract.compiled import Arguments, compiled_entry
 from calibrax_fn._contract.labels import class_indices
 from calibrax_fn._contract.options import angle
 from calibrax_fn._contract.placement import split_along
-from calibrax_fn._contract.types import Embeddings, Function, Labels, Precision, Scalar, Where
+from calibrax_fn._contract.typechecking import Function
+from calibrax_fn._contract.types import Embeddings, Labels, Precision, Scalar, Where
 from calibrax_fn._geometry.distances import SIMILARITY, from_products, to_points
 from calibrax_fn._geometry.masks import Members, masks_between, members
 from calibrax_fn._geometry.products import inner_products
 from calibrax_fn._geometry.reductions import is_column, row_pick
 from calibrax_fn._geometry.vectors import normalize, working_dtype
-from calibrax_fn._losses.custom.decorator import check_width
-from calibrax_fn._losses.params.containers import LinearHead, Proxies
+from calibrax_fn._losses.params.containers import LinearHead, Proxies, check_width
 from calibrax_fn._losses.params.marks import Frozen, unfreeze, without_marks
 
 
@@ -37,7 +37,8 @@ class ClassBlock(NamedTuple):
 class Scoring(NamedTuple):
     """How a row is scored against a class that has proxies. A head gives its logits.
 
-    A class scores its best centre or, with `softness`, their mean under a softmax that soft.
+    A class scores its best centre or, with `softness`,
+    their softmax-weighted mean at that temperature.
     """
 
     measure: str

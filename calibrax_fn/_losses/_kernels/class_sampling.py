@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Integer
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.compiled import Arguments
+from calibrax_fn._contract.types import Key, Labels
 
 
 def sample_rate(name: str, value: Any) -> Fraction:
@@ -20,32 +21,18 @@ def sample_rate(name: str, value: Any) -> Fraction:
     return Fraction(options.share(name, value)).limit_denominator(10**7)
 
 
-def per_class_options(arguments: Arguments) -> Arguments:
-    """The options that have been given one value for each class."""
-    return {
-        k: arguments[k] for k in ("margin", "class_weights") if getattr(arguments.get(k), "ndim", 0)
-    }
+def sampled_classes(
+    classes: int, labels: Labels, where: Bool[Array, "batch"], rate: Any, key: Key | None
+) -> Integer[Array, "sample"] | None:
+    """The classes to score, in order, or `None` for all.
 
-
-def with_sampled_classes(arguments: Arguments) -> Arguments:
-    """The arguments of a loss that change when its table is cut down to the sample.
-
-    The sample has `ceil(sample_rate · classes)` classes, or one for each row if that is more.
+    There are `ceil(rate · classes)`, or one for each row if that is more.
     """
-    table, labels, key = arguments["params"], arguments["labels"], arguments["key"]
-    classes = len(table.weight)
-    if arguments["sample_rate"] < 1 and key is None:
+    size = max(math.ceil(rate * classes), len(labels))
+    if key is None and rate < 1:
         raise ValueError("`sample_rate` draws classes at random, so the loss needs a `key`.")
-    size = max(math.ceil(arguments["sample_rate"] * classes), len(labels))
-    if size >= classes:
-        return {}
-    present = jnp.where(arguments["where"] & (labels >= 0), labels, classes)
+    if key is None or size >= classes:
+        return None
+    present = jnp.where(where & (labels >= 0), labels, classes)
     priority = jax.random.uniform(key, (classes,), jnp.float32).at[present].set(2, mode="drop")
-    chosen = jnp.sort(jax.lax.top_k(priority, size)[1]).astype(labels.dtype)
-
-    def cut(per_class: jax.Array) -> jax.Array:
-        # No class is taken twice, so the gradient's scatter has no sum whose order could vary.
-        return per_class.at[chosen].get(unique_indices=True, indices_are_sorted=True)
-
-    changes = {"params": jax.tree.map(cut, table), "labels": jnp.searchsorted(chosen, labels)}
-    return changes | {name: cut(value) for name, value in per_class_options(arguments).items()}
+    return jnp.sort(jax.lax.top_k(priority, size)[1]).astype(labels.dtype)

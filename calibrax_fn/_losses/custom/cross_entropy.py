@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from calibrax_fn._blocked.blocks import ScoreMatrix, fold_blocks
 from calibrax_fn._contract.placement import free_axes
-from calibrax_fn._contract.types import LossValue, Scalar
+from calibrax_fn._contract.types import LossValue, Reduction, Scalar
 from calibrax_fn._geometry.distances import SIMILARITY
 from calibrax_fn._geometry.masks import members
 from calibrax_fn._geometry.reductions import (
@@ -26,9 +26,8 @@ from calibrax_fn._losses._kernels.class_matrices import (
     against_classes,
     runs_of_classes,
 )
-from calibrax_fn._losses.custom.class_scores import Labelled, of_own_class
-from calibrax_fn._losses.custom.decorator import Terms, reduce_rows
-from calibrax_fn._losses.params.marks import unfreeze
+from calibrax_fn._losses.custom.class_scores import ClassScores
+from calibrax_fn._losses.custom.reducing import Terms, reduce_rows, refuse_traced_closure
 
 # Past this many centres the table is walked, and not the batch. The gradient then takes a fourth
 # product, since no row's softmax is known before the last class, but all work stays in cache.
@@ -44,27 +43,41 @@ class _Summary(NamedTuple):
 
 
 def cross_entropy(
-    batch: Labelled,
-    params: Any,
+    scores: ClassScores,
+    reduction: Reduction = "mean",
+    *,
     scale: Any = 1.0,
     target: Callable[..., Array] = lambda own: own,
-    *,
-    measure: str = SIMILARITY,
     softness: Scalar | None = None,
     include_own: bool = True,
     offset: Any = 0.0,
     **options: Any,
 ) -> LossValue:
-    """Cross-entropy over `scale · score`, with `target(score, **options)` for the row's own class.
+    """Cross-entropy over `scale · score`, with a margin on the score of each row's own class.
 
-    `scale` and the options are scalars or have one entry per row. `measure` and `softness` are as
-    in `Scoring`. Without `include_own` the own class is not in the softmax's sum. `offset` is added
-    to each term.
+    Memory is that of one block of rows, however many classes there are.
+
+    Args:
+        scores: From `class_scores`.
+        reduction: `"mean"` or `"sum"` over the examples, or `"none"` for each.
+        scale: A number, or one for each row.
+        target: `target(own, **options)` replaces `own`, the scores of the rows' own classes.
+        softness: A class scores the softmax-weighted mean of its centres, at this temperature.
+            By default it scores its best centre.
+        include_own: Whether the own class is in the softmax's denominator.
+        offset: Added to each example's loss.
+        **options: For `target`: numbers, or arrays with one entry for each row.
+
+    >>> scores = custom.class_scores(cfn.Proxies(jnp.eye(2)[:, None]), jnp.eye(2), jnp.arange(2))
+    >>> def lowered(own, margin):
+    ...     return own - margin
+    >>> round(float(custom.cross_entropy(scores, target=lowered, margin=jnp.ones(2))), 4)
+    0.6931
     """
-    emb, labels, where, reduction, precision, smoothing, class_weights = batch
-    rows, scoring = members(labels, where), Scoring(measure, precision, softness)
-    weight = 1.0 if class_weights is None else of_own_class(class_weights, batch)
-    classes, *centres, _ = unfreeze(params).weight.shape
+    refuse_traced_closure(target)
+    params, emb, labels, where, distance, precision, smoothing, weight = scores
+    rows, scoring = members(labels, where), Scoring(distance or SIMILARITY, precision, softness)
+    classes, *centres, _ = params.weight.shape
 
     def term(row: _Summary, scale: Any, weight: Any, smoothing: Any, options: Any) -> Array:
         own = scale * target(row.own, **options)

@@ -2,126 +2,69 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from calibrax_fn._blocked.blocks import Block, ScoreMatrix, map_blocks, sum_blocks
-from calibrax_fn._contract.compiled import Arguments, compiled_entry, spelled_out
-from calibrax_fn._contract.facts import with_facts
+from calibrax_fn._contract.compiled import Arguments, compiled_entry
 from calibrax_fn._contract.labels import class_indices, comparable_labels
-from calibrax_fn._contract.options import Check, is_traced, nan_unless
-from calibrax_fn._contract.types import Function, LossValue
-from calibrax_fn._geometry.reductions import mean_of
-from calibrax_fn._geometry.vectors import kept_rows, kept_sets, working_dtype
-from calibrax_fn._losses._kernels.class_sampling import (
-    per_class_options,
-    sample_rate,
-    with_sampled_classes,
+from calibrax_fn._contract.options import (
+    Check,
+    fraction,
+    is_traced,
+    nan_unless,
+    non_negative,
+    unless_zero,
 )
-from calibrax_fn._losses.params.containers import LinearHead, Proxies, is_table, table_sizes
-from calibrax_fn._losses.params.marks import renewed, unfreeze, without_marks
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS
-from calibrax_fn._miners.mined import MinedIndices, named_rows
+from calibrax_fn._contract.typechecking import Function
+from calibrax_fn._geometry.vectors import kept_rows, kept_sets, working_dtype
+from calibrax_fn._losses._kernels.class_sampling import sample_rate
+from calibrax_fn._losses.params.containers import table_sizes
+from calibrax_fn._losses.params.marks import NEW_PARAMS, renewed, without_marks
+from calibrax_fn._miners.mined import MinedIndices
 
-# For each row of a block: the sum of its terms, and how many they are.
-Terms = tuple[Float[Array, "rows"], Array]
-
-
-def loss_function(
-    *, distance: str | None = None, pairwise: bool = True, **checks: Check
-) -> Callable[[Function], Function]:
-    """Make a loss, or its twin on a similarity matrix, public.
-
-    The body runs under `jit`. Its floats all have one dtype, masked rows and invalid entries are
-    zero, and `params` is free of `freeze` marks. For a loss over classes, `where` already holds
-    what a miner selected, and the table is already cut to `sample_rate`. Bad values under tracing
-    turn the result into NaN afterwards.
-
-    Args:
-        distance: What a miner should measure with, if the loss has no option of that name.
-        pairwise: Whether it compares rows with each other, and not with classes.
-        **checks: Checks of options, beside or in place of the usual ones.
-    """
-
-    run, checks = functools.partial(_run, distance, pairwise), {"sample_rate": sample_rate} | checks
-    return lambda function: compiled_entry(function, prepare=_prepare, run=run, checks=checks)
+_CLASS_CHECKS = {
+    "sample_rate": sample_rate,
+    "label_smoothing": unless_zero(fraction),
+    "class_weights": non_negative,
+}
+_LEADING = ["params", "emb", "labels"], ["params", "similarity", "positive_mask"]
 
 
-def joined(
-    shell: Callable[..., Any],
-    formula: Callable[..., Any],
-    without: Collection[str] = (),
-) -> Callable[..., Any]:
-    """The function `shell`, under the name and with the hyperparameters of `formula`.
+def loss(**checks: Check) -> Callable[[Function], Function]:
+    """A decorator that gives a loss the guarantees of the built-in ones. Its signature stays.
+
+    Arguments are checked against their annotations, and the body is compiled once for each shape.
+    In the body, floats have one dtype of at least float32, masked rows are zero, and `params` has
+    no `freeze` or `as_state` marks. Float hyperparameters are traced; integers, strings and flags
+    are static. A bad value raises, or under tracing makes the loss NaN.
 
     Args:
-        shell: Has the arguments that a family of losses shares, and takes the rest as `**options`.
-        formula: Takes what the shell has built, `params` if the loss has any, and its keywords.
-        without: Keywords of either that the loss does not have.
+        **checks: For a hyperparameter, the values that it may take: `positive`, `non_negative`,
+            `finite`, `fraction` or `angle`. `temperature`, `scale` and `margin` need none.
+
+    >>> @custom.loss(power=custom.positive)
+    ... def norm_loss(params, emb, labels, key=None, *, power=2.0, where=None):
+    ...     return (jnp.abs(emb) ** power).sum()
+    >>> float(norm_loss(None, jnp.eye(3), jnp.arange(3), where=jnp.array([True, True, False])))
+    2.0
     """
-    ours, theirs = spelled_out(inspect.signature(shell)), inspect.signature(formula)
-    first, *shared = ours.parameters.values()
-    first = theirs.parameters.get("params", first)
-    own = [p for p in theirs.parameters.values() if p.kind is p.KEYWORD_ONLY]
-    place = [p.name for p in shared].index("reduction") + 1
-    listed = [p for p in [first, *shared[:place], *own, *shared[place:]] if p.name not in without]
-    result = Any if "has_aux" in theirs.parameters else LossValue
-    function = functools.update_wrapper(shell, formula)
-    vars(function)["__signature__"] = inspect.Signature(listed, return_annotation=result)
-    return function
 
+    def decorate(function: Function) -> Function:
+        if list(inspect.signature(function).parameters)[:3] not in _LEADING:
+            raise TypeError(
+                f"The first arguments of `{function.__name__}` must be named `params, emb, labels`."
+            )
+        return compiled_entry(function, prepare=_prepare, run=_run, checks=_CLASS_CHECKS | checks)
 
-def reduce_rows(
-    formula: Callable[..., Terms],
-    matrix: ScoreMatrix,
-    reduction: str,
-    chunk_size: Any = None,
-    **options: Any,
-) -> LossValue:
-    """The loss whose terms are given by `formula(block, **options)` for each block of rows.
-
-    The formula must give 0 for a row with no valid pair, and take all traced values as options.
-    """
-    traced, static = eqx.partition(options, eqx.is_array)
-
-    def terms(block: Block, traced: Arguments) -> Terms:
-        return formula(block, **eqx.combine(traced, static))
-
-    if 0 in matrix.shape:
-        return no_terms(matrix, reduction)
-    if reduction == "none":
-        return map_blocks(terms, matrix, traced, chunk_size)[0]
-    total, count = sum_blocks(terms, matrix, traced, chunk_size)
-    return total if reduction == "sum" else mean_of(total, count)
-
-
-def no_terms(matrix: ScoreMatrix, reduction: str) -> LossValue:
-    """The loss of an empty matrix."""
-    return jnp.zeros(matrix.shape[0] if reduction == "none" else (), _dtype_of(matrix))
-
-
-def _dtype_of(tree: Any) -> Any:
-    return working_dtype(*filter(eqx.is_inexact_array, jax.tree.leaves(tree)))
-
-
-def check_width(table: Proxies | LinearHead, emb: Any) -> None:
-    """Refuse embeddings that the table of classes was not made for."""
-    rank, shape = (3 if isinstance(table, Proxies) else 2), table.weight.shape
-    if len(shape) != rank:
-        wanted = "(classes, centres, dim)" if rank == 3 else "(classes, dim)"
-        raise ValueError(f"`params.weight` must be {wanted}, but has shape {shape}.")
-    if shape[-1] != emb.shape[-1]:
-        raise ValueError(
-            f"`emb` has {emb.shape[-1]} dimensions, but `params` was made for {shape[-1]}."
-        )
+    return decorate
 
 
 def _prepare(arguments: Arguments) -> Arguments:
+    """Check what needs concrete values, and bring the labels into JAX's range."""
     mined = arguments.get("mined")
     if isinstance(mined, MinedIndices) and not is_traced(mined.overflow) and mined.overflow:
         raise ValueError(
@@ -129,24 +72,19 @@ def _prepare(arguments: Arguments) -> Arguments:
         )
     if arguments.get("labels") is None:
         return {}
-    table = unfreeze(arguments["params"])
-    if is_table(table):
-        check_width(table, arguments["emb"])
     comparable = comparable_labels(arguments)
-    if not (sizes := table_sizes(table)):
+    if not (sizes := table_sizes(arguments["params"])):
         return comparable
-    for name, values in per_class_options(arguments).items():
-        if len(values) != sizes[0]:
+    for name in ("margin", "class_weights"):
+        if getattr(arguments.get(name), "ndim", 0) and len(arguments[name]) != sizes[0]:
             raise ValueError(
-                f"`{name}` has {len(values)} values, but there are {sizes[0]} classes."
+                f"`{name}` has {len(arguments[name])} values, but there are {sizes[0]} classes."
             )
     masks = {"labels": "where", "ref_labels": "ref_where"}
-    return {k: class_indices(arguments[k], sizes[0], arguments[masks[k]]) for k in comparable}
+    return {k: class_indices(arguments[k], sizes[0], arguments.get(masks[k])) for k in comparable}
 
 
-def _run(
-    distance: str | None, pairwise: bool, function: Callable[..., Any], arguments: Arguments
-) -> Any:
+def _run(function: Callable[..., Any], arguments: Arguments) -> Any:
     data, marked = "emb" if "emb" in arguments else "similarity", arguments["params"]
     where, mined = arguments.get("where"), arguments.get("mined")
     sets = kept_sets(arguments) or {data: kept_rows(arguments[data], None)}
@@ -154,9 +92,11 @@ def _run(
         sets[data] = jnp.where(arguments["valid_mask"], sets[data], 0)
     params = without_marks(marked)
     params = params if getattr(params, "learnable", True) else jax.lax.stop_gradient(params)
-    dtype = _dtype_of((sets, params))
+    dtype = working_dtype(*filter(eqx.is_inexact_array, jax.tree.leaves((sets, params))))
     floats = {k: v for k, v in arguments.items() if eqx.is_inexact_array(v)} | sets
-    floats, params = jax.tree.map(lambda a: a.astype(dtype), (floats, params))
+    floats, params = jax.tree.map(
+        lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, (floats, params)
+    )
     arguments = arguments | floats | {"params": params}
 
     good = [jnp.isfinite(value).all() for value in jax.tree.leaves(floats)]
@@ -164,27 +104,21 @@ def _run(
         good.append(~mined.overflow)
     if data == "emb" and table_sizes(params):
         good.append(jnp.all(arguments["labels"] >= 0, where=where))
-    if is_table(params):
-        size = len(sets[data])
-        kept = jnp.ones(size, bool) if where is None else where
-        arguments["where"] = kept if mined is None else kept & named_rows(mined, size)
-        arguments |= with_sampled_classes(arguments)
-
     # A factor reaches the gradient too, which a `where` on the result would not. The one on the
     # data covers rows that the formula's own selects cut off.
     factor = nan_unless(functools.reduce(jnp.logical_and, good), dtype)
     result = function(**arguments | {data: jax.tree.map(lambda x: x * factor, arguments[data])})
-    value, *aux = result if arguments.get("has_aux") else [result]
+    value, aux = result if arguments.get("has_aux") else (result, None)
     value = (
         jnp.where(where, value * factor, 0) if value.ndim and where is not None else value * factor
     )
-    paired = pairwise and data == "emb"
-    value = with_facts(
-        value,
-        distance=arguments.get("distance", distance),
-        mined=mined is not None,
-        sides=[len(sets[name]) for name in ("emb", "ref_emb") if paired and name in sets],
-    )
-    if aux and NEW_PARAMS in aux[0]:
-        aux[0][NEW_PARAMS] = renewed(marked, aux[0][NEW_PARAMS])
-    return (value, *aux) if aux else value
+    if aux is None:
+        return value
+    if NEW_PARAMS in aux:
+        # A batch that is not finite must not spoil the state for those that follow.
+        def if_finite(new: Any, old: Any) -> Any:
+            return new if new is old else jnp.where(jnp.isfinite(value).all(), new, old)
+
+        new_params = jax.tree.map(if_finite, aux[NEW_PARAMS], params)
+        aux = aux | {NEW_PARAMS: renewed(marked, new_params)}
+    return value, aux

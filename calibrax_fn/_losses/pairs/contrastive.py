@@ -1,101 +1,109 @@
-"""Losses with one term for each pair."""
+"""The contrastive loss."""
+
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from calibrax_fn._blocked.blocks import Block, row_count
-from calibrax_fn._blocked.matrices import half_of_pairs, worth_folding
-from calibrax_fn._contract.options import non_negative, one_of
-from calibrax_fn._contract.types import LossValue, Scalar
-from calibrax_fn._geometry.distances import SIMILARITY
-from calibrax_fn._geometry.reductions import row_sum, softplus
-from calibrax_fn._losses.custom.decorator import Terms, reduce_rows
-from calibrax_fn._losses.custom.pair_scores import Pairs, pair_loss, twin
-from calibrax_fn._losses.params.containers import LogitScale
-from calibrax_fn._losses.params.marks import Frozen
+from calibrax_fn import custom
+from calibrax_fn.custom import (
+    Block,
+    Embeddings,
+    Key,
+    Labels,
+    PairMask,
+    PairOptions,
+    Reduction,
+    Scalar,
+    Similarity,
+    TermsAndRatios,
+    Where,
+    given_scores,
+    pair_scores,
+    reduce_rows,
+    row_count,
+    row_sum,
+)
 
 
-@pair_loss("euclidean", unordered=True)
-def contrastive_loss(pairs: Pairs, *, margin: Scalar = 1.0) -> LossValue:
-    """Pull a class together, and push other classes out to `margin`.
+def _terms(block: Block, margin: Scalar, share: float) -> TermsAndRatios:
+    d, valid = block.scores, block.positive | block.negative
+    gap, count = jnp.where(block.positive, d, jax.nn.relu(margin - d)), row_count(block, valid)
+    active = row_count(block, valid & (gap > 0)), count
+    return share * row_sum(jnp.square(gap), valid), share * count, {"active": active}
 
-    Terms are the unordered pairs: `d²` for the same class, else `max(0, margin − d)²`, where `d` is
-    Euclidean on the raw vectors. With `reduction="none"` a pair gives half to each of its rows.
+
+@custom.loss()
+def contrastive_loss(
+    params: None,
+    emb: Embeddings,
+    labels: Labels,
+    key: Key | None = None,
+    *,
+    margin: Scalar = 1.0,
+    has_aux: bool = False,
+    where: Where = None,
+    reduction: Reduction = "mean",
+    **shared: Unpack[PairOptions],
+) -> Any:
+    """Pull each class together, and push other classes out to `margin`.
+
+        d² for a positive pair,  max(0, margin − d)² for a negative one
+
+    The terms are the unordered pairs, and `d` is the Euclidean distance between raw embeddings.
+    With `reduction="none"` a pair gives half to each of its rows.
+
     Hadsell, Chopra and LeCun, CVPR 2006.
+
+    Args:
+        params: `None`: this loss learns nothing.
+        emb, labels: The embeddings, and their classes.
+        key: Not used.
+        margin: The distance beyond which a negative pair costs nothing.
+        has_aux: Also return `{"active": ...}`, the share of pairs whose term is not zero.
+        where: The examples that count.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's share.
+        **shared: A miner's selection, a reference set and `precision`; see `custom.PairOptions`.
 
     >>> emb, labels = jnp.array([[0.0], [2.0], [2.5]]), jnp.array([0, 0, 1])
     >>> float(cfn.contrastive_loss(None, emb, labels, reduction="sum"))
     4.25
     """
-    share = 0.5 if pairs.within else 1.0
-
-    def terms(block: Block, margin: Array) -> Terms:
-        d, valid = block.scores, block.positive | block.negative
-        gap = jnp.where(block.positive, d, jax.nn.relu(margin - d))
-        return share * row_sum(jnp.square(gap), valid), share * row_count(block, valid)
-
-    return reduce_rows(terms, pairs.matrix, pairs.reduction, margin=margin)
+    pairs = pair_scores(emb, labels, where, distance="euclidean", unordered=True, **shared)
+    # Within a batch each pair appears twice.
+    share = 0.5 if pairs.square else 1.0
+    return reduce_rows(_terms, pairs, reduction, has_aux=has_aux, margin=margin, share=share)
 
 
-@pair_loss()
-def siglip_loss(pairs: Pairs, params: LogitScale | Frozen) -> LossValue:
-    """Classify every pair as same or different, with a learned scale and bias.
-
-    Terms are the queries that have a valid pair: the sum over its pairs of
-    `softplus(∓(exp(log_scale)·s + bias))`, minus for a positive. A batch without positives still
-    trains. Zhai et al., "Sigmoid Loss for Language Image Pre-Training", ICCV 2023.
-
-    >>> emb, labels = jnp.array([[1.0, 0.0], [1.0, 0.0]]), jnp.array([0, 0])
-    >>> round(float(cfn.siglip_loss(cfn.init_logit_scale(), emb, labels)), 4)
-    0.6931
-    """
-
-    def terms(block: Block, params: LogitScale) -> Terms:
-        logits = jnp.exp(params.log_scale) * block.scores + params.bias
-        valid = block.positive | block.negative
-        return row_sum(softplus(jnp.where(block.positive, -logits, logits)), valid), valid.any(1)
-
-    symmetric = pairs.within and pairs.mined is None and pairs.reduction != "none"
-    if pairs.batch is None or not (symmetric and worth_folding(pairs.matrix)):
-        return reduce_rows(terms, pairs.matrix, pairs.reduction, params=params)
-    emb, labels, where, precision, _ = pairs.batch
-    parts = half_of_pairs(emb, labels, where, SIMILARITY, precision)
-    total = sum(times * reduce_rows(terms, part, "sum", params=params) for times, part in parts)
-    queries = jnp.sum(len(emb) if where is None else where, dtype=emb.dtype)
-    return jnp.asarray(total) / (jnp.maximum(queries, 1) if pairs.reduction == "mean" else 1)
-
-
-@pair_loss(reduction=one_of("mean"), pos_weight=non_negative, neg_weight=non_negative)
-def threshold_consistent_margin_loss(
-    pairs: Pairs,
+@custom.loss()
+def contrastive_from_similarity(
+    params: None,
+    similarity: Similarity,
+    positive_mask: PairMask,
+    valid_mask: PairMask | None = None,
     *,
-    pos_margin: Scalar = 0.9,
-    neg_margin: Scalar = 0.5,
-    pos_weight: Scalar = 1.0,
-    neg_weight: Scalar = 1.0,
-) -> LossValue:
-    """Hold all classes to the same two cosines, so that one threshold suits them all.
+    margin: Scalar = 1.0,
+    has_aux: bool = False,
+    reduction: Reduction = "mean",
+) -> Any:
+    """`contrastive_loss` on similarities that you have computed.
 
-    `pos_weight` times the mean of `pos_margin − s` over the positive pairs at or below that margin,
-    plus `neg_weight` times the mean of `s − neg_margin` over the negative pairs at or above theirs.
-    It is a regulariser, to be combined with another loss. `reduction` must be `"mean"`.
-    Zhang et al., "Threshold-Consistent Margin Loss for Open-World Deep Metric Learning", ICLR 2024.
+        d² for a positive pair,  max(0, margin − d)² for a negative one
 
-    >>> round(float(cfn.threshold_consistent_margin_loss(None, jnp.eye(2), jnp.array([0, 0]))), 4)
-    0.9
+    The distances `d` are `1 − similarity`, and every valid entry is a term.
+
+    Args:
+        params: `None`: this loss learns nothing.
+        similarity: A row of scores for each anchor.
+        positive_mask: Its positive pairs. The other valid pairs are negative.
+        valid_mask: The pairs that count. By default all do, the diagonal included.
+        margin: The distance beyond which a negative pair costs nothing.
+        has_aux: Also return `{"active": ...}`, the share of pairs whose term is not zero.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each anchor's share.
+
+    >>> scores, same = jnp.array([[0.6, 0.5, 0.7]]), jnp.array([[True, False, False]])
+    >>> round(float(cfn.contrastive_from_similarity(None, scores, same)), 4)
+    0.3
     """
-
-    def hard_pairs(block: Block, margin: Array, positive: bool) -> Terms:
-        excess = margin - block.scores if positive else block.scores - margin
-        hard = (block.positive if positive else block.negative) & (excess >= 0)
-        return row_sum(excess, hard), row_count(block, hard)
-
-    pull = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=pos_margin, positive=True)
-    push = reduce_rows(hard_pairs, pairs.matrix, "mean", margin=neg_margin, positive=False)
-    return pull * pos_weight + push * neg_weight
-
-
-contrastive_from_similarity = twin(contrastive_loss)
-siglip_from_similarity = twin(siglip_loss)
-threshold_consistent_margin_from_similarity = twin(threshold_consistent_margin_loss)
+    pairs = given_scores(1 - similarity, positive_mask, valid_mask)
+    return reduce_rows(_terms, pairs, reduction, has_aux=has_aux, margin=margin, share=1.0)

@@ -1,18 +1,33 @@
-"""Losses on the histograms of the positive and the negative similarities."""
+"""The histogram loss."""
+
+from typing import Literal, Unpack
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from calibrax_fn._blocked.blocks import Block, map_blocks, row_count
+from calibrax_fn import custom
+from calibrax_fn._blocked.blocks import map_blocks
 from calibrax_fn._blocked.histograms import split_histograms
-from calibrax_fn._contract.options import one_of
-from calibrax_fn._contract.types import LossValue, Size
-from calibrax_fn._geometry.reductions import mean_of
-from calibrax_fn._losses.custom.decorator import Terms, no_terms
-from calibrax_fn._losses.custom.pair_scores import Pairs, by_rows, pair_loss, twin
+from calibrax_fn._losses.custom.reducing import no_terms
+from calibrax_fn.custom import (
+    Block,
+    Embeddings,
+    Key,
+    Labels,
+    LossValue,
+    PairMask,
+    PairOptions,
+    PairScores,
+    Similarity,
+    Size,
+    Where,
+    given_scores,
+    mean_of,
+    pair_scores,
+)
 
 
-def _histograms(block: Block, num_bins: Size) -> tuple[Float[Array, "rows nodes"], ...]:
+def pair_histograms(block: Block, num_bins: Size) -> tuple[Float[Array, "rows nodes"], ...]:
     """Of the positives and of the negatives, from a similarity of 1 down to −1."""
     valid, side = (
         (block.positive | block.negative).astype(jnp.int32),
@@ -22,18 +37,7 @@ def _histograms(block: Block, num_bins: Size) -> tuple[Float[Array, "rows nodes"
     return split_histograms(positions, valid, side, int(num_bins) + 1, valid.shape[1])
 
 
-@pair_loss(unordered=True, reduction=one_of("mean"))
-def histogram_loss(pairs: Pairs, *, num_bins: Size = 100, all_pairs: bool = False) -> LossValue:
-    """The chance that a random negative pair is at least as similar as a random positive one.
-
-    `Σ_r h⁻_r · Σ_{q≤r} h⁺_q`, where the two histograms of cosines have `num_bins + 1` nodes from −1
-    to 1. Within a batch, a pair of two rows that both lack a positive is left out, unless
-    `all_pairs=True`, as in the paper. `reduction` must be `"mean"`.
-    Ustinova and Lempitsky, "Learning Deep Embeddings with Histogram Loss", NeurIPS 2016.
-
-    >>> round(float(cfn.histogram_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
-    1.0
-    """
+def _overlap(pairs: PairScores, num_bins: Size, all_pairs: bool) -> LossValue:
     if 0 in pairs.matrix.shape:
         return no_terms(pairs.matrix, "mean")
 
@@ -41,34 +45,79 @@ def histogram_loss(pairs: Pairs, *, num_bins: Size = 100, all_pairs: bool = Fals
         if paired is not None:
             either = paired[block.anchors][:, None] | paired[None, :]
             block = block._replace(negative=block.negative & either)
-        return _histograms(block, num_bins)
+        return pair_histograms(block, num_bins)
 
     paired = None
-    if pairs.within and not all_pairs:
+    if pairs.square and not all_pairs:
         paired = map_blocks(lambda block, _: block.positive.any(1), pairs.matrix, None)
-    positive, negative = (
-        mean_of(h.sum(0), h.sum()) for h in map_blocks(of_rows, pairs.matrix, paired)
-    )
+    histograms = map_blocks(of_rows, pairs.matrix, paired)
+    positive, negative = (mean_of(h.sum(0), h.sum()) for h in histograms)
     return (positive * jnp.cumsum(negative)).sum()
 
 
-@pair_loss()
-@by_rows
-def fast_ap_loss(block: Block, *, num_bins: Size = 10) -> Terms:
-    """One minus each query's average precision, with its ranking cut into bins.
+@custom.loss()
+def histogram_loss(
+    params: None,
+    emb: Embeddings,
+    labels: Labels,
+    key: Key | None = None,
+    *,
+    num_bins: Size = 100,
+    all_pairs: bool = False,
+    where: Where = None,
+    reduction: Literal["mean"] = "mean",
+    **shared: Unpack[PairOptions],
+) -> LossValue:
+    """The chance that a random negative pair is at least as similar as a random positive one.
 
-    Terms are the queries that have a positive: `1 − Σ_r h⁺_r·H⁺_r / H_r / Σ_r h⁺_r`. The histograms
-    `h` have `num_bins + 1` nodes from a cosine of 1 to one of −1, and `H` are their running sums.
-    Cakir et al., "Deep Metric Learning to Rank", CVPR 2019.
+        Σ_r h⁻_r · Σ_{q≤r} h⁺_q
 
-    >>> round(float(cfn.fast_ap_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
+    `h⁺` and `h⁻` are the histograms of the cosine similarities of all positive and all negative
+    pairs.
+
+    Ustinova and Lempitsky, "Learning Deep Embeddings with Histogram Loss", NeurIPS 2016.
+
+    Args:
+        params: `None`: this loss learns nothing.
+        emb, labels: The embeddings, and their classes.
+        key: Not used.
+        num_bins: The histograms have one node more than this, from a similarity of −1 to 1.
+        all_pairs: Keep the pairs of two examples that both lack a positive, as the paper does.
+        where: The examples that count.
+        reduction: Only `"mean"`, since the loss is no sum over examples.
+        **shared: A miner's selection, a reference set and `precision`; see `custom.PairOptions`.
+
+    >>> round(float(cfn.histogram_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
+    1.0
+    """
+    pairs = pair_scores(emb, labels, where, unordered=True, **shared)
+    return _overlap(pairs, num_bins, all_pairs)
+
+
+@custom.loss()
+def histogram_from_similarity(
+    params: None,
+    similarity: Similarity,
+    positive_mask: PairMask,
+    valid_mask: PairMask | None = None,
+    *,
+    num_bins: Size = 100,
+    reduction: Literal["mean"] = "mean",
+) -> LossValue:
+    """`histogram_loss` on similarities that you have computed.
+
+        Σ_r h⁻_r · Σ_{q≤r} h⁺_q
+
+    Args:
+        params: `None`: this loss learns nothing.
+        similarity: A row of scores for each anchor.
+        positive_mask: Its positive pairs. The other valid pairs are negative.
+        valid_mask: The pairs that count. By default all do, the diagonal included.
+        num_bins: The histograms have one node more than this, from a similarity of −1 to 1.
+        reduction: Only `"mean"`, since the loss is no sum over examples.
+
+    >>> scores, same = jnp.array([[0.6, 0.5, 0.7]]), jnp.array([[True, False, False]])
+    >>> round(float(cfn.histogram_from_similarity(None, scores, same)), 4)
     0.5
     """
-    positive, negative = _histograms(block, num_bins)
-    wrong, ranked = jnp.cumsum(negative, 1), jnp.cumsum(positive + negative, 1)
-    count = row_count(block, block.positive)
-    return mean_of((positive * wrong / jnp.where(ranked > 0, ranked, 1)).sum(1), count), count > 0
-
-
-histogram_from_similarity = twin(histogram_loss, all_pairs=True)
-fast_ap_from_similarity = twin(fast_ap_loss)
+    return _overlap(given_scores(similarity, positive_mask, valid_mask), num_bins, all_pairs=True)

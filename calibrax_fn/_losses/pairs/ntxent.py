@@ -1,34 +1,32 @@
-"""A softmax that picks an anchor's positives out of its pairs."""
+"""NT-Xent, also known as InfoNCE."""
 
-import math
+from typing import Unpack
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from calibrax_fn._blocked.blocks import Block, row_count
-from calibrax_fn._contract.options import angle
-from calibrax_fn._contract.types import Scalar
-from calibrax_fn._geometry.distances import cos_of_sum
-from calibrax_fn._geometry.reductions import (
-    mean_of,
+from calibrax_fn import custom
+from calibrax_fn._losses.pairs.supcon import softmax_over_pairs
+from calibrax_fn.custom import (
+    Block,
+    Embeddings,
+    Key,
+    Labels,
+    LossValue,
+    PairMask,
+    PairOptions,
+    Reduction,
+    Scalar,
+    Similarity,
+    Terms,
+    Where,
+    given_scores,
+    pair_scores,
+    reduce_rows,
+    row_count,
     row_logsumexp,
     row_sum,
     softplus,
-    split_logsumexp,
 )
-from calibrax_fn._losses.custom.decorator import Terms
-from calibrax_fn._losses.custom.pair_scores import by_rows, pair_loss, twin
-
-
-def _against_all(block: Block, temperature: Scalar) -> Terms:
-    valid = block.positive | block.negative
-    # With the best score at 0, a low temperature cannot cancel a small loss away.
-    best = jnp.where(valid, jax.lax.stop_gradient(block.scores), -jnp.inf).max(1, keepdims=True)
-    logits = jnp.where(valid, block.scores - best, 0) * (1 / temperature)
-    count = row_count(block, block.positive)
-    total = jnp.where(count > 0, jnp.exp(jnp.where(valid, logits, -jnp.inf)).sum(1), 1)
-    return jnp.log(total) - mean_of(row_sum(logits, block.positive), count), count > 0
 
 
 def against_negatives(
@@ -42,75 +40,85 @@ def against_negatives(
     return row_sum(terms, block.positive), row_count(block, block.positive)
 
 
-@pair_loss()
-@by_rows
-def ntxent_loss(block: Block, *, temperature: Scalar = 0.5, negatives_only: bool = False) -> Terms:
-    """Pick an anchor's positives out of the batch with a softmax over cosine similarities.
+def _terms(block: Block, temperature: Scalar, negatives_only: bool) -> Terms:
+    if not negatives_only:
+        return softmax_over_pairs(block, temperature)
+    logits = block.scores * (1 / temperature)
+    return against_negatives(block, logits, logits)
 
-    Terms are the anchors that have a positive: the mean over its positives `p` of
-    `−log(exp(s_ap/t) / Σ_{k≠a} exp(s_ak/t))`. With `negatives_only=True` the denominator is that
-    one positive plus the negatives, and the terms are the positive pairs.
+
+@custom.loss()
+def ntxent_loss(
+    params: None,
+    emb: Embeddings,
+    labels: Labels,
+    key: Key | None = None,
+    *,
+    temperature: Scalar = 0.5,
+    negatives_only: bool = False,
+    where: Where = None,
+    reduction: Reduction = "mean",
+    **shared: Unpack[PairOptions],
+) -> LossValue:
+    """Normalised temperature-scaled cross-entropy over cosine similarities `s`.
+
+        mean_p −log(exp(s_ap / t) / Σ_{k≠a} exp(s_ak / t))
+
+    The terms are the anchors that have a positive.
+
     Chen et al., "A Simple Framework for Contrastive Learning of Visual Representations", ICML 2020.
+
+    Args:
+        params: `None`: this loss learns nothing.
+        emb, labels: The embeddings, and their classes.
+        key: Not used.
+        temperature: `t`. Lower values put more weight on the hardest pairs.
+        negatives_only: Leave the other positives out of the denominator. The terms are then the
+            positive pairs.
+        where: The examples that count.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's share.
+        **shared: A miner's selection, a reference set and `precision`; see `custom.PairOptions`.
 
     >>> emb, labels = jnp.array([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]), jnp.array([0, 0, 1])
     >>> round(float(cfn.ntxent_loss(None, emb, labels)), 4)
     0.1269
     """
-    if not negatives_only:
-        return _against_all(block, temperature)
-    logits = block.scores * (1 / temperature)
-    return against_negatives(block, logits, logits)
+    pairs = pair_scores(emb, labels, where, **shared)
+    return reduce_rows(
+        _terms, pairs, reduction, temperature=temperature, negatives_only=negatives_only
+    )
 
 
-@pair_loss()
-@by_rows
-def supcon_loss(block: Block, *, temperature: Scalar = 0.1) -> Terms:
-    """The default form of `ntxent_loss`, at the temperature that is usual with labels.
+@custom.loss()
+def ntxent_from_similarity(
+    params: None,
+    similarity: Similarity,
+    positive_mask: PairMask,
+    valid_mask: PairMask | None = None,
+    *,
+    temperature: Scalar = 0.5,
+    negatives_only: bool = False,
+    reduction: Reduction = "mean",
+) -> LossValue:
+    """`ntxent_loss` on similarities that you have computed.
 
-    Khosla et al., "Supervised Contrastive Learning", NeurIPS 2020.
+        mean_p −log(exp(s_ap / t) / Σ_{k≠a} exp(s_ak / t))
 
-    >>> round(float(cfn.supcon_loss(None, jnp.eye(3), jnp.array([0, 0, 1]))), 4)
-    0.6931
+    Args:
+        params: `None`: this loss learns nothing.
+        similarity: A row of scores for each anchor.
+        positive_mask: Its positive pairs. The other valid pairs are negative.
+        valid_mask: The pairs that count. By default all do, the diagonal included.
+        temperature: `t`. Lower values put more weight on the hardest pairs.
+        negatives_only: Leave the other positives out of the denominator. The terms are then the
+            positive pairs.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each anchor's share.
+
+    >>> scores, same = jnp.array([[0.6, 0.5, 0.7]]), jnp.array([[True, False, False]])
+    >>> round(float(cfn.ntxent_from_similarity(None, scores, same)), 4)
+    1.1119
     """
-    return _against_all(block, temperature)
-
-
-@pair_loss(margin=angle)
-@by_rows
-def tuplet_margin_loss(
-    block: Block, *, margin: Scalar = math.radians(5.73), scale: Scalar = 64.0
-) -> Terms:
-    """A softmax against the negatives, with slack so that the hardest of them do not dominate.
-
-    Terms are the positive pairs: `log(1 + Σ_n exp(scale·(s_an − cos(θ_ap − margin))))`. `margin` is
-    in radians. Yu and Tao, "Deep Metric Learning with Tuplet Margin Loss", ICCV 2019.
-
-    >>> round(float(cfn.tuplet_margin_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), margin=0)), 4)
-    0.6931
-    """
-    return against_negatives(block, cos_of_sum(block.scores, -margin) * scale, block.scores * scale)
-
-
-@pair_loss("l2_squared", any_distance=True)
-@by_rows
-def nca_loss(block: Block, *, scale: Scalar = 1.0, log: bool = True) -> Terms:
-    """Make it likely that a neighbour, drawn by a softmax over `−scale·d`, is of the same class.
-
-    Terms are the anchors that have a positive: `−log p`, or `1 − p` with `log=False`, where
-    `p = Σ_p exp(−scale·d_ap) / Σ_{k≠a} exp(−scale·d_ak)`. The paper's first objective is
-    `log=False, distance="euclidean_squared"`. Goldberger et al., "Neighbourhood Components
-    Analysis", NeurIPS 2004.
-
-    >>> round(float(cfn.nca_loss(None, jnp.eye(3), jnp.array([0, 0, 1]), log=False)), 4)
-    0.5
-    """
-    same, other = split_logsumexp(block.scores * -scale, block.positive, block.negative)
-    counted = same != -jnp.inf
-    odds = jnp.where(counted, other - jnp.where(counted, same, 0), -jnp.inf)
-    return softplus(odds) if log else jax.nn.sigmoid(odds), counted
-
-
-ntxent_from_similarity = twin(ntxent_loss)
-supcon_from_similarity = twin(supcon_loss)
-tuplet_margin_from_similarity = twin(tuplet_margin_loss)
-nca_from_similarity = twin(nca_loss)
+    pairs = given_scores(similarity, positive_mask, valid_mask)
+    return reduce_rows(
+        _terms, pairs, reduction, temperature=temperature, negatives_only=negatives_only
+    )

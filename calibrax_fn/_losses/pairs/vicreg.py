@@ -1,19 +1,19 @@
 """VICReg, which learns from two views with no labels and no negatives."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from calibrax_fn._contract.options import non_negative, one_of, positive
+from calibrax_fn import custom
+from calibrax_fn._contract.options import non_negative, positive
 from calibrax_fn._contract.types import Embeddings, Key, Labels, LossValue, Precision, Scalar, Where
 from calibrax_fn._geometry.products import gram
 from calibrax_fn._geometry.reductions import mean_of
-from calibrax_fn._losses.custom.decorator import loss_function
 
 
-@loss_function(
-    pairwise=False,
-    reduction=one_of("mean"),
+@custom.loss(
     invariance_weight=non_negative,
     variance_weight=non_negative,
     covariance_weight=non_negative,
@@ -26,19 +26,33 @@ def vicreg_loss(
     key: Key | None = None,
     *,
     where: Where = None,
-    reduction: str = "mean",
+    reduction: Literal["mean"] = "mean",
     invariance_weight: Scalar = 25.0,
     variance_weight: Scalar = 25.0,
     covariance_weight: Scalar = 1.0,
     epsilon: Scalar = 1e-4,
     precision: Precision = "highest",
 ) -> LossValue:
-    """Make the views `emb = (first, second)` agree, in dimensions that vary and are not correlated.
+    """Make two views agree, in dimensions that vary and are not correlated.
 
-    The weighted sum of the mean of `(first − second)²`; the mean over both views' dimensions of
-    `max(0, 1 − sqrt(variance + epsilon))`; and the sum of both views' squared covariances between
-    different dimensions, divided by `dim`. One row has only the first. `labels` are not used, and
-    `reduction` must be `"mean"`. Bardes, Ponce and LeCun, "VICReg", ICLR 2022.
+        invariance_weight · mean((first − second)²)
+        + variance_weight · mean(max(0, 1 − sqrt(variance + epsilon)))
+        + covariance_weight · Σ_{i≠j} covariance_ij² / dim
+
+    The second mean is over the dimensions of both views, and the sum is over both views. A batch of
+    one example has only the first part.
+
+    Bardes, Ponce and LeCun, "VICReg", ICLR 2022.
+
+    Args:
+        params: `None`: this loss learns nothing.
+        emb: `(first, second)`, two embeddings of each example.
+        labels, key: Not used.
+        where: The examples that count.
+        reduction: Only `"mean"`, since the loss is no sum over examples.
+        invariance_weight, variance_weight, covariance_weight: The weights of the three parts.
+        epsilon: Keeps the gradient of the root finite.
+        precision: Of the matrix products.
 
     >>> view = jnp.array([[1.0, 1.0], [-1.0, -1.0]])
     >>> round(float(cfn.vicreg_loss(None, (view, view))), 4)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Scalar, Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Scalar, Size
 from calibrax_fn._losses.params.marks import state_field, trained_if
 
 
@@ -61,6 +62,18 @@ def table_sizes(params: Any, counts: Callable[[Any], bool] = is_per_class) -> li
     """The number of classes in each such node that `params` holds."""
     nodes = filter(counts, jax.tree.leaves(params, is_leaf=counts))
     return [len(jax.tree.leaves(node)[0]) for node in nodes]
+
+
+def check_width(table: Proxies | LinearHead, emb: Any) -> None:
+    """Refuse embeddings that the table of classes was not made for."""
+    rank, shape = (3 if isinstance(table, Proxies) else 2), table.weight.shape
+    if len(shape) != rank:
+        wanted = "(classes, centres, dim)" if rank == 3 else "(classes, dim)"
+        raise ValueError(f"`params.weight` must be {wanted}, but has shape {shape}.")
+    if shape[-1] != emb.shape[-1]:
+        raise ValueError(
+            f"`emb` has {emb.shape[-1]} dimensions, but `params` was made for {shape[-1]}."
+        )
 
 
 @typechecked
@@ -139,23 +152,3 @@ def init_running_histogram(num_bins: Size = 10) -> RunningHistogram:
 
 def _table_shape(num_classes: Size, embedding_dim: Size) -> tuple[int, int]:
     return options.size("num_classes", num_classes), options.size("embedding_dim", embedding_dim)
-
-
-def _register_for_export(*examples: eqx.Module) -> None:
-    """Let `jax.export` serialise programs that take this class, in each of its static variants."""
-    kind = type(examples[0])
-    variants = [jax.tree.structure(example).node_data()[1] for example in examples]  # pyright: ignore[reportOptionalSubscript]
-    jax.export.register_pytree_node_serialization(
-        kind,
-        serialized_name=f"calibrax_fn.{kind.__name__}",
-        serialize_auxdata=lambda static: bytes([variants.index(static)]),
-        deserialize_auxdata=lambda stored: variants[stored[0]],
-    )
-
-
-_SOME: Any = 0.0
-_register_for_export(Proxies(_SOME))
-_register_for_export(LinearHead(_SOME, _SOME))
-_register_for_export(LogitScale(_SOME, _SOME, True), LogitScale(_SOME, _SOME, False))
-_register_for_export(Boundary(_SOME, True), Boundary(_SOME, False))
-_register_for_export(RunningHistogram(_SOME))

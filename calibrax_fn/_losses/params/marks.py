@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
+
+# The entry of a loss's `aux` that holds its parameters with new values for its state.
+NEW_PARAMS = "params"
 
 
 class Frozen(eqx.Module):
@@ -32,7 +35,13 @@ class Role(NamedTuple):
 
 
 def state_field() -> Any:
-    """A field that reads as a plain array, and counts as marked by `as_state`."""
+    """`as_state` for a field of an Equinox module, which then reads as a plain array.
+
+    >>> class Counter(eqx.Module):
+    ...     batches: jax.Array = custom.state_field()
+    >>> cfn.trainable_mask(Counter(jnp.zeros(()))).batches
+    False
+    """
     return eqx.field(metadata={"state": True})
 
 

@@ -1,5 +1,6 @@
 """Calling any loss, with only the keywords that it declares."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from calibrax_fn._contract.facts import with_facts
+from calibrax_fn._contract.facts import note_facts
 from calibrax_fn._contract.options import is_traced
 from calibrax_fn._contract.types import REFERENCE_KEYWORDS, AnyArray, Key, Where
-from calibrax_fn._losses.params.marks import renewed, without_marks
+from calibrax_fn._losses.params.marks import NEW_PARAMS, renewed, without_marks
 from calibrax_fn._losses.transforms.traits import declares, is_transform, traits_of, unjitted
 
-# The entry of a loss's `aux` that holds its parameters with new values for its state.
-NEW_PARAMS = "params"
 # The keyword in which the trainer passes the number of updates so far, to a loss that declares it.
 OPTIMIZER_STEP = "optimizer_step"
 
@@ -47,19 +46,30 @@ def call_loss(
             raise ValueError("A loss that takes `mined` must also take `where` to be masked.")
         kept = np.flatnonzero(where)
         emb, labels = jax.tree.map(lambda x: x[kept], (emb, labels))
-    if declares(loss, "has_aux"):
-        value, aux = loss(without_marks(params), emb, labels, key, has_aux=True, **keywords)
-    else:
-        value, aux = loss(without_marks(params), emb, labels, key, **keywords), {}
+    call = functools.partial(loss, without_marks(params), emb, labels, key, **keywords)
+    value, aux = _with_aux(loss, call) if declares(loss, "has_aux") else (call(), {})
     value, aux = jnp.asarray(value), dict(aux)
     if NEW_PARAMS in aux:
         aux[NEW_PARAMS] = renewed(params, aux[NEW_PARAMS])
     if "mined" in keywords:
         named = keywords.get("distance") or distance_argument(loss)
-        value = with_facts(value, distance_argument=named)
+        note_facts(distance_argument=named)
     if where is not None and kept is not None and value.ndim:
         value = jnp.zeros(len(where), value.dtype).at[kept].set(value)
     return value, aux
+
+
+def _with_aux(loss: Callable[..., Any], call: Callable[..., Any]) -> tuple[Any, Any]:
+    """A wrapper of a built-in loss shows its `has_aux`, but may not be able to pass metrics on."""
+    inner = loss.func if isinstance(loss, functools.partial) else loss
+    try:
+        value, aux = call(has_aux=True)
+    except (TypeError, ValueError):
+        if not getattr(inner, "__module__", "").startswith("calibrax_fn._losses.pairs"):
+            raise
+    else:
+        return value, aux
+    return call(), {}
 
 
 def distance_argument(loss: Callable[..., Any]) -> str | None:

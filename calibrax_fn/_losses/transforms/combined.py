@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Scalar, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Reduction, Scalar, Where
 from calibrax_fn._geometry.vectors import working_dtype
-from calibrax_fn._losses.params.marks import Frozen, renewed, trained_if, without_marks
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss, split_key
+from calibrax_fn._losses.params.marks import NEW_PARAMS, Frozen, renewed, trained_if, without_marks
+from calibrax_fn._losses.transforms.calling import call_loss, split_key
 from calibrax_fn._losses.transforms.traits import Traits, declares, passes_options_on, traits_of
 
 
@@ -70,7 +71,7 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
         key: Key | None = None,
         *,
         where: Where = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         has_aux: bool = False,
         **shared: Any,
     ) -> Annotated[Any, traits]:
@@ -82,11 +83,11 @@ def combined_loss(losses: Mapping[str, Callable[..., Any]]) -> Callable[..., Any
         for (name, loss), part_key in zip(losses.items(), split_key(key, len(losses)), strict=True):
             if given and not (declares(loss, "reduction") or passes_options_on(loss)):
                 raise ValueError(f"The loss {name!r} does not take `reduction`.")
-            values[name], said = call_loss(
+            values[name], part_aux = call_loss(
                 loss, plain.parts[name], emb, labels, part_key, where, **given, **shared
             )
-            new_parts |= {name: said.pop(NEW_PARAMS)} if NEW_PARAMS in said else {}
-            aux |= {name: values[name].sum()} | {f"{name}/{k}": v for k, v in said.items()}
+            new_parts |= {name: part_aux.pop(NEW_PARAMS)} if NEW_PARAMS in part_aux else {}
+            aux |= {name: values[name].sum()} | {f"{name}/{k}": v for k, v in part_aux.items()}
         dtype = working_dtype(*values.values())
         total = sum(weights[name].astype(dtype) * v.astype(dtype) for name, v in values.items())
         total *= options.nan_unless(sum(weights.values()) > 0, dtype)

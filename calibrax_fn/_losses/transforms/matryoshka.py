@@ -8,9 +8,11 @@ import jax
 from jaxtyping import PyTree
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Key, Scalar, Size, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Key, Scalar, Size, Where
 from calibrax_fn._losses.params.containers import is_table
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss, split_key
+from calibrax_fn._losses.params.marks import NEW_PARAMS
+from calibrax_fn._losses.transforms.calling import call_loss, split_key
 from calibrax_fn._losses.transforms.traits import traits_of
 
 
@@ -55,11 +57,11 @@ def matryoshka_loss(
                 k: _leading(v, dim) if k == "ref_emb" else v for k, v in hyperparameters.items()
             }
             short = _with_leading_tables(params, dim), _leading(emb, dim)
-            value, said = call_loss(loss, *short, labels, part_key, where, **given)
-            if NEW_PARAMS in said:
+            value, inner_aux = call_loss(loss, *short, labels, part_key, where, **given)
+            if NEW_PARAMS in inner_aux:
                 raise ValueError("A loss with state of its own must go around `matryoshka_loss`.")
             total += factor * value
-            aux |= {f"dim={dim}": value.sum()} | {f"dim={dim}/{k}": v for k, v in said.items()}
+            aux |= {f"dim={dim}": value.sum()} | {f"dim={dim}/{k}": v for k, v in inner_aux.items()}
         return (total, aux) if has_aux else total
 
     return nested

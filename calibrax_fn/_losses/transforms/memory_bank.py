@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.labels import fits_jax
-from calibrax_fn._contract.types import Embeddings, Key, Labels, Size, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Embeddings, Key, Labels, Size, Where
 from calibrax_fn._geometry.vectors import kept_rows
-from calibrax_fn._losses.params.marks import Frozen, renewed, state_field, without_marks
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss, needs_references
+from calibrax_fn._losses.params.marks import NEW_PARAMS, Frozen, renewed, state_field, without_marks
+from calibrax_fn._losses.transforms.calling import call_loss, needs_references
 from calibrax_fn._losses.transforms.traits import Traits
 
 
@@ -115,7 +116,7 @@ def _remember(
     bank: MemoryBank, emb: Float[Array, "batch dim"], labels: Labels, kept: Bool[Array, "batch"]
 ) -> MemoryBank:
     size, ordinal, count = len(bank.labels), jnp.cumsum(kept) - 1, kept.sum()
-    # Of more rows than fit, the last. So no slot is written twice.
+    # If the batch is larger than the bank, only its last rows are kept: no slot is written twice.
     slots = jnp.where(kept & (ordinal >= count - size), (bank.next_slot + ordinal) % size, size)
     return MemoryBank(
         bank.params,

@@ -8,14 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from calibrax_fn._contract.facts import Facts, attempt, traced_facts
-from calibrax_fn._contract.types import (
-    REFERENCE_KEYWORDS,
-    Embeddings,
-    Key,
-    Labels,
-    Where,
-    typechecked,
-)
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import REFERENCE_KEYWORDS, Embeddings, Key, Labels, Where
 from calibrax_fn._losses.transforms.calling import call_loss, distance_argument, split_key
 from calibrax_fn._losses.transforms.traits import (
     Traits,
@@ -34,7 +28,8 @@ def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[
 
     The miner uses the loss's distance unless it was given one, and replaces the loss's `mining`.
     Pair losses read a triplet as the pairs `(a, p)` and `(a, n)`; losses over classes keep the rows
-    that any triplet or pair names. Your own loss fits if it declares the keyword `mined`.
+    that any triplet or pair names. Your own loss fits if it declares the keyword `mined`. A keyword
+    `miner_<name>` in a call goes to the miner as `<name>`.
 
     >>> loss = cfn.mined_loss(cfn.triplet_margin_loss, cfn.mine_batch_hard)
     >>> emb, labels = jnp.array([[0.0], [2.0], [3.0], [9.0]]), jnp.array([0, 0, 1, 2])
@@ -65,6 +60,8 @@ def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[
     ) -> Annotated[Any, traits]:
         miner_key, loss_key = split_key(key, 2)
         keywords = {k: v for k, v in hyperparameters.items() if k in REFERENCE_KEYWORDS}
+        for name in [name for name in hyperparameters if name.startswith("miner_")]:
+            keywords[name.removeprefix("miner_")] = hyperparameters.pop(name)
         if where is not None:
             if not declares(miner, "where"):
                 raise ValueError(
@@ -76,13 +73,14 @@ def mined_loss(loss: Callable[..., Any], miner: Callable[..., Any]) -> Callable[
             call_loss, loss, params, emb, labels, loss_key, where, **hyperparameters
         )
         asked = hyperparameters.get("distance")
-        found = miner_options.get(asked)
+        found = {} if "distance" in keywords else miner_options.get(asked)
         if found is None:
             named = asked or distance_argument(loss)
             found = _options_for(miner, mine, score, named)
         value, aux = score(mined=mine(**found))
         # Only a call that has worked can be trusted to have shown the distance.
-        miner_options[asked] = found
+        if "distance" not in keywords:
+            miner_options[asked] = found
         return (value, aux) if has_aux else value
 
     return mined

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 
+from calibrax_fn._contract.typechecking import unpacked_keywords
 from calibrax_fn._contract.types import REFERENCE_KEYWORDS
 
 
@@ -33,18 +34,21 @@ def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def declares(function: Callable[..., Any], keyword: str) -> bool:
-    """Whether `function` names this parameter. `**kwargs` does not count."""
-    return keyword in inspect.signature(function).parameters
+    """Whether `function` names this parameter, itself or in `**keywords: Unpack[...]`."""
+    signature = inspect.signature(function)
+    return keyword in signature.parameters or keyword in unpacked_keywords(signature)
 
 
 def passes_options_on(function: Callable[..., Any]) -> bool:
-    """Whether `function` takes `**keywords`."""
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    """Whether `function` takes `**keywords`, without saying which."""
+    signature = inspect.signature(function)
+    variadic = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    return variadic and not unpacked_keywords(signature)
 
 
 def takes_references(function: Callable[..., Any]) -> bool:
     """Whether a loss or a miner names all the keywords of a reference set."""
-    return set(REFERENCE_KEYWORDS) <= set(inspect.signature(function).parameters)
+    return all(declares(function, keyword) for keyword in REFERENCE_KEYWORDS)
 
 
 def bound_keywords(function: Callable[..., Any]) -> dict[str, Any]:

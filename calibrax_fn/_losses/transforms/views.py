@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from calibrax_fn._contract import options
-from calibrax_fn._contract.types import Embeddings, Key, Labels, Scalar, Where, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Embeddings, Key, Labels, Scalar, Where
 from calibrax_fn._losses.params.containers import LogitScale, table_sizes
 from calibrax_fn._losses.params.marks import Frozen, without_marks
 from calibrax_fn._losses.transforms.calling import call_loss, needs_references, split_key

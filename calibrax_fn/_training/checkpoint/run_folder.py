@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 
 from calibrax_fn._contract.paths import local_path
-from calibrax_fn._contract.types import typechecked
+from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._training.checkpoint import identity, storage
 from calibrax_fn._training.checkpoint.folders import CheckpointError, check_writable, locked
 from calibrax_fn._training.checkpoint.identity import Change, Record, moment, moment_name

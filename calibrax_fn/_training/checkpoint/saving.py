@@ -16,7 +16,8 @@ from jaxtyping import Array, PyTree
 
 from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.settings import settings_of
-from calibrax_fn._contract.types import is_typed_key, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import is_typed_key
 from calibrax_fn._losses.params.marks import unmarked
 from calibrax_fn._training.checkpoint import storage
 from calibrax_fn._training.checkpoint.environment import environment

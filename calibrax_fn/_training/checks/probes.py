@@ -16,7 +16,8 @@ from jaxtyping import Array, Float, PyTree
 
 from calibrax_fn._contract.facts import Facts, traced_facts
 from calibrax_fn._losses.params.containers import table_sizes
-from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss
+from calibrax_fn._losses.params.marks import NEW_PARAMS
+from calibrax_fn._losses.transforms.calling import call_loss
 from calibrax_fn._training.inputs.examples import is_class_labels
 from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.sharding.layout import shard

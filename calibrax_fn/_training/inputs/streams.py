@@ -12,7 +12,8 @@ from jaxtyping import Integer, PyTree
 from calibrax_fn._contract import options
 from calibrax_fn._contract.labels import fits_jax
 from calibrax_fn._contract.positional import by_position
-from calibrax_fn._contract.types import Size, typechecked
+from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Size
 
 
 class Stream(eqx.Module):
