@@ -65,8 +65,6 @@ plugins:
           options:
             docstring_section_style: list
             extensions: [docs/site_docstrings.py]
-            # A loss's signature is put together on import, from its formula's and its family's.
-            force_inspection: true
             members_order: alphabetical
             separate_signature: true
             show_bases: false

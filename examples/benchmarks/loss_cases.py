@@ -42,6 +42,7 @@ def params_for(name, shape):
     kind = str(inspect.signature(getattr(cfn, f"{name}_loss")).parameters["params"])
     sizes, centres = (shape.classes, shape.dim), {"subcenter_arcface": 3, "soft_triple": 10}
     makers = {
+        "Centers": lambda: cfn.init_centers(*sizes),
         "Proxies": lambda: cfn.init_proxies(*sizes, key=KEY, sub_centers=centres.get(name, 1)),
         "LinearHead": lambda: cfn.init_linear_head(*sizes, key=KEY),
         "LogitScale": cfn.init_logit_scale,

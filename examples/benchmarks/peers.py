@@ -67,7 +67,8 @@ def tensor(array):
 
 def pml(make_loss, make_miner=None, **fields):
     def make(params):
-        shape = params.weight.shape if hasattr(params, "weight") else None
+        table = getattr(params, "proxies", params)
+        shape = table.weight.shape if hasattr(table, "weight") else None
         sizes = (shape[0], shape[2]) if shape else ()
         centres = {CENTRES[make_loss]: shape[1]} if make_loss in CENTRES else {}
         loss, miner = make_loss(*sizes, **centres).to(DEVICE), make_miner and make_miner()
@@ -188,6 +189,8 @@ def optax_ntxent(_):
 
 
 PEERS = {
+    "decoupled_contrastive": [pml(losses.DecoupledContrastiveLoss)],
+    "center": [pml(losses.CenterLoss)],
     "contrastive": [
         pml(losses.ContrastiveLoss, equals=None),
         from_calibrax(calibrax.ContrastiveLoss, size=differences),

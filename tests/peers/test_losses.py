@@ -27,13 +27,8 @@ def assert_agrees(case, peer, emb, labels, **options):
     assert_close(grad, their_grad, 1e-3 if case.name == "gsap" else 1e-4)
 
 
-# No peer has these. The float64 loops hold them to their papers' formulas.
-WITHOUT_PEER = "adaface", "center", "decoupled_contrastive"
-
-
-@pytest.mark.parametrize(
-    "case", [c for c in GRID if c.name not in WITHOUT_PEER], ids=lambda c: c.name
-)
+# No peer has AdaFace. Its float64 loop holds it to the paper's formula.
+@pytest.mark.parametrize("case", [c for c in GRID if c.name != "adaface"], ids=lambda c: c.name)
 @pytest.mark.parametrize("seed", [0, 1])
 def test_on_ragged_shuffled_batches(case, seed):
     from examples.benchmarks.peers import PEERS
