@@ -1,1 +1,1 @@
-"""From embeddings to answers: which known class is this, or is it none of them?"""
+"""Open-set identification: assign an embedding to a known class, or reject it as unknown."""

@@ -1,4 +1,4 @@
-"""The known examples, with everything needed to decide on a new one."""
+"""The gallery: embeddings of the known classes, and the rule that classifies a new embedding."""
 
 import dataclasses
 import math
@@ -39,15 +39,15 @@ class Calibration(eqx.Module):
 
 
 class Gallery(eqx.Module):
-    """Labelled embeddings, and the rule that `predict` applies to them.
+    """Labelled embeddings, and the decision rule that `predict` applies to them.
 
     Attributes:
-        embeddings: As they were given.
-        labels: For each, its place in `class_names`.
-        threshold: A best score below it means unknown. `-inf` accepts every query.
-        calibration: Set by `calibrate`.
-        class_names: Strings or integers, in the order of their enrolment. The rows of
-            `"unknown"` are strangers, each a class of its own.
+        embeddings: The enrolled embeddings, as they were given.
+        labels: For each embedding, the index of its class in `class_names`.
+        threshold: A query whose best score is below this is unknown. `-inf` accepts every score.
+        calibration: The map from scores to probabilities that `calibrate` fitted, or `None`.
+        class_names: Strings or integers, in the order of enrolment. Each embedding under the name
+            `"unknown"` is treated as a class of its own.
         distance, method, k: As given to `build_gallery`.
         enrolled_since: How many items were added after the threshold or calibration was set.
     """
@@ -74,18 +74,19 @@ def build_gallery(
     method: str = "nearest",
     k: Size = 5,
 ) -> Gallery:
-    """A gallery of known examples.
+    """Build a gallery from the embeddings of labelled examples.
 
     Args:
-        emb: Their embeddings.
-        labels: Strings or integers. A row labelled `"unknown"` is a stranger: it keeps its place,
-            and a query that matches it best is unknown too.
-        class_names: If given, `labels` are indices into it, and the gallery answers in these names.
-        threshold: See `choose_threshold`. By default no query is unknown.
+        emb: The embeddings.
+        labels: Strings or integers. An example labelled `"unknown"` stays in the gallery, and a
+            query that matches it best is predicted to be unknown too.
+        class_names: If given, `labels` are indices into this list, and predictions use these names.
+        threshold: The lowest score that is accepted; see `choose_threshold`. By default every score
+            is accepted.
         distance: Scores are the cosine similarity or, for the other distances, minus the distance.
-        method: A query gets the class of its `"nearest"` item, of a `"vote"` among its `k` nearest
-            weighted by inverse distance, or of the nearest class `"centroid"`.
-        k: The number of voters.
+        method: How a query is classified: by its `"nearest"` item, by a `"vote"` of its `k` nearest
+            items weighted by inverse distance, or by the nearest class `"centroid"`.
+        k: The number of neighbours that vote.
 
     >>> cfn.build_gallery(jnp.eye(3), ["cat", "dog", "cat"]).class_names
     ('cat', 'dog')
@@ -93,7 +94,9 @@ def build_gallery(
     if len(emb) == 0:
         raise ValueError("A gallery needs at least one example, but `emb` has no rows.")
     if class_names is not None:
-        labels = _named(as_names("labels", labels, len(emb)), as_names("class_names", class_names))
+        labels = _names_at(
+            as_names("labels", labels, len(emb)), as_names("class_names", class_names)
+        )
     empty = Gallery(
         embeddings=jnp.zeros((0, emb.shape[1]), working_dtype(emb)),
         labels=jnp.zeros(0, jnp.int32),
@@ -109,10 +112,10 @@ def build_gallery(
 
 @typechecked
 def enrol(gallery: Gallery, emb: Items, labels: Names) -> Gallery:
-    """The gallery with more examples, of classes old or new.
+    """Return a copy of the gallery with more examples, of existing or new classes.
 
-    The threshold and calibration stay. A larger gallery gives unknown queries higher best scores,
-    so this warns once it has more than doubled since they were set.
+    The threshold and calibration are kept. Unknown queries get higher best scores from a larger
+    gallery, so this warns once the gallery has more than doubled since either was set.
 
     >>> gallery = cfn.build_gallery(jnp.eye(2), ["cat", "dog"])
     >>> cfn.enrol(gallery, jnp.ones((1, 2)), ["ant"]).class_names
@@ -128,10 +131,10 @@ def enrol(gallery: Gallery, emb: Items, labels: Names) -> Gallery:
             f'A gallery with "{UNKNOWN}" rows needs strings as labels, but the others are '
             "integers. Convert them with `str`, or leave the strangers out."
         )
-    held = gallery.embeddings
+    existing = gallery.embeddings
     return dataclasses.replace(
         gallery,
-        embeddings=jnp.concatenate([held, np.asarray(emb, held.dtype)]),
+        embeddings=jnp.concatenate([existing, np.asarray(emb, existing.dtype)]),
         labels=jnp.concatenate([gallery.labels, codes_in(class_names, names, "labels")]),
         class_names=class_names,
         enrolled_since=_enrolled_since(gallery, len(emb)),
@@ -140,7 +143,7 @@ def enrol(gallery: Gallery, emb: Items, labels: Names) -> Gallery:
 
 @typechecked
 def with_threshold(gallery: Gallery, threshold: Scalar) -> Gallery:
-    """The gallery with another threshold.
+    """Return a copy of the gallery with a new threshold.
 
     >>> cfn.with_threshold(cfn.build_gallery(jnp.eye(2), [0, 1]), 0.5).threshold
     0.5
@@ -150,7 +153,7 @@ def with_threshold(gallery: Gallery, threshold: Scalar) -> Gallery:
 
 
 def check_fits(gallery: Gallery, argument: str, emb: AnyArray) -> None:
-    """Refuse embeddings that are not finite, or come from a model of another width."""
+    """Raise if embeddings are not finite, or their dimension is not the gallery's."""
     width = gallery.embeddings.shape[1]
     if emb.shape[1] != width:
         raise ValueError(
@@ -160,7 +163,7 @@ def check_fits(gallery: Gallery, argument: str, emb: AnyArray) -> None:
 
 
 def _enrolled_since(gallery: Gallery, added: int) -> int:
-    """The new count, with a warning if it makes the threshold or the calibration stale."""
+    """The new `enrolled_since`. Warns if the gallery has outgrown its threshold or calibration."""
     if gallery.calibration is None and math.isinf(gallery.threshold):
         return 0
     before = len(gallery.labels) - gallery.enrolled_since
@@ -174,7 +177,7 @@ def _enrolled_since(gallery: Gallery, added: int) -> int:
     return gallery.enrolled_since + added
 
 
-def _named(indices: list[Name], class_names: list[Name]) -> list[Name]:
+def _names_at(indices: list[Name], class_names: list[Name]) -> list[Name]:
     named = [name for name in class_names if not is_unknown(name)]
     if len(set(named)) < len(named):
         raise ValueError("`class_names` holds a name twice, which would merge two classes.")

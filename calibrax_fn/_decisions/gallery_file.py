@@ -20,15 +20,16 @@ from calibrax_fn._decisions.gallery import Calibration, Gallery
 
 FORMAT = "calibrax_fn.gallery"
 FORMAT_VERSION = 1
-_PLAIN = ("embeddings", "labels", "threshold", "distance", "method", "k")
+_STORED_AS_IS = ("embeddings", "labels", "threshold", "distance", "method", "k")
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
 
 
 @typechecked
 def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
-    """Write the gallery to exactly `path`, atomically: a failed save leaves an older file whole.
+    """Write the gallery to `path` atomically, so that a failed save leaves an older file intact.
 
-    The file is read back before it takes its place. It replaces only a gallery or an empty file.
+    No suffix is added to `path`. The new file is read back and verified before it is moved into
+    place. An existing file is replaced only if it is a gallery or is empty.
 
     >>> cfn.save_gallery("pets.npz", cfn.build_gallery(jnp.eye(2), ["cat", "dog"]))
     >>> np.load("pets.npz")["class_names"].tolist()
@@ -45,7 +46,7 @@ def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
         "class_names": np.array(names, dtype),
         "calibration": calibration.method,
         "calibration_parameters": calibration.parameters,
-    } | {name: getattr(gallery, name) for name in _PLAIN}
+    } | {name: getattr(gallery, name) for name in _STORED_AS_IS}
     if gallery.enrolled_since:
         arrays["enrolled_since"] = gallery.enrolled_since
     path = local_path(path).resolve()
@@ -59,15 +60,15 @@ def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
         with staged.open("xb") as stream:
             np.savez(stream, **arrays)
             stream.flush()
-            with _where_supported():
+            with _ignore_unsupported():
                 os.fsync(stream.fileno())
-        if not _holds(staged, arrays):
+        if not _reads_back(staged, arrays):
             raise OSError(
                 f"The gallery did not read back as it was written, so {path} is unchanged. Check "
                 "the disk, or save elsewhere."
             )
         if path.exists():
-            with _where_supported():
+            with _ignore_unsupported():
                 shutil.copymode(path, staged)
         staged.replace(path)
     finally:
@@ -76,7 +77,7 @@ def save_gallery(path: str | os.PathLike, gallery: Gallery) -> None:
 
 @typechecked
 def load_gallery(path: str | os.PathLike) -> Gallery:
-    """Read what `save_gallery` wrote. A damaged file raises `ValueError`.
+    """Read a gallery that `save_gallery` wrote. A damaged file raises `ValueError`.
 
     >>> cfn.save_gallery("pets.npz", cfn.build_gallery(jnp.eye(2), ["cat", "dog"], threshold=0.5))
     >>> cfn.load_gallery("pets.npz").threshold
@@ -100,14 +101,14 @@ def load_gallery(path: str | os.PathLike) -> Gallery:
 
 def _members(file: Path | BinaryIO) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(file) as archive:
-        # Whole members, so that each one's checksum is checked before it is parsed.
+        # Members are read whole, so that each one's checksum is checked before it is parsed.
         return {
             name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
             for name in archive.namelist()
         }
 
 
-def _holds(path: Path, arrays: dict[str, Any]) -> bool:
+def _reads_back(path: Path, arrays: dict[str, Any]) -> bool:
     try:
         read = _members(path)
         return all(read[k].tobytes() == np.asarray(v).tobytes() for k, v in arrays.items())
@@ -126,8 +127,8 @@ def _is_replaceable(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _where_supported() -> Iterator[None]:
-    """Pass over what some mounted file systems cannot do, but not over a failed write."""
+def _ignore_unsupported() -> Iterator[None]:
+    """Ignore operations that some mounted file systems lack. A failed write still raises."""
     try:
         yield
     except OSError as error:
@@ -137,11 +138,12 @@ def _where_supported() -> Iterator[None]:
 
 def _gallery(read: dict[str, np.ndarray]) -> Gallery:
     calibration = Calibration(read["calibration_parameters"], read["calibration"].item())
-    plain: dict[str, Any] = {
-        name: jnp.asarray(read[name]) if read[name].ndim else read[name].item() for name in _PLAIN
+    fields: dict[str, Any] = {
+        name: jnp.asarray(read[name]) if read[name].ndim else read[name].item()
+        for name in _STORED_AS_IS
     }
     return Gallery(
-        **plain,
+        **fields,
         class_names=tuple(read["class_names"].tolist()),
         calibration=None if calibration.method == "none" else calibration,
         enrolled_since=int(read.get("enrolled_since", 0)),

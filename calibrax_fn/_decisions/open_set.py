@@ -1,7 +1,7 @@
-"""Choosing, calibrating and scoring the rule for "unknown", on held-out queries.
+"""Choosing, calibrating and evaluating the open-set threshold on held-out queries.
 
-All of it goes by each query's best score. A threshold from all pairs would be far too low: an
-unknown query has as many chances to pass it as the gallery has items.
+Everything here uses each query's best score. A threshold chosen on all pairs would be far too low,
+because an unknown query has one chance to pass it for every item in the gallery.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.types import Scalar, typechecked
 from calibrax_fn._decisions.gallery import Calibration, Gallery, check_fits
 from calibrax_fn._decisions.prediction import predict
-from calibrax_fn._decisions.sample_sizes import check_supports, keeps_rate
+from calibrax_fn._decisions.sample_sizes import check_sample_size, meets_rate
 from calibrax_fn._evaluation.identities import (
     UNKNOWN,
     Name,
@@ -25,22 +25,24 @@ from calibrax_fn._evaluation.identities import (
     codes_in,
     strangers_in,
 )
-from calibrax_fn._evaluation.own_rows import refuse_own_rows
+from calibrax_fn._evaluation.overlap import refuse_overlap
 from calibrax_fn._evaluation.scoring import Queries
 from calibrax_fn._geometry.distances import keeps_lengths
 
 
 class Outcomes(NamedTuple):
-    """How each query fares before any threshold."""
+    """The result of each query's search, before any threshold is applied."""
 
     scores: Float[np.ndarray, "queries"]
-    named: Bool[np.ndarray, "queries"]  # Its best match is no stranger, so it can be accepted.
-    right: Bool[np.ndarray, "queries"]  # Its best class is its own.
+    acceptable: Bool[np.ndarray, "queries"]  # Its best match is not labelled "unknown".
+    correct: Bool[np.ndarray, "queries"]  # Its best-scoring class is its true class.
     enrolled: Bool[np.ndarray, "queries"]  # Its class is in the gallery.
 
 
-def held_out(gallery: Gallery, query: Queries, labels: Names) -> tuple[list[Name], np.ndarray]:
-    """The queries' labels, and whether each is enrolled. The gallery's own rows are refused."""
+def check_held_out(
+    gallery: Gallery, query: Queries, labels: Names
+) -> tuple[list[Name], np.ndarray]:
+    """The queries' labels, and whether each is enrolled. Raises if they overlap the gallery."""
     check_fits(gallery, "query", query)
     names = as_labels("labels", labels, len(query), known=gallery.class_names)
     items = np.asarray(gallery.labels)
@@ -48,7 +50,7 @@ def held_out(gallery: Gallery, query: Queries, labels: Names) -> tuple[list[Name
         np.where(strangers_in(names), -2, codes_in(gallery.class_names, names, "labels")),
         np.where(strangers_in(gallery.class_names)[items], -2, items),
     ]
-    refuse_own_rows(
+    refuse_overlap(
         (query, gallery.embeddings),
         codes,
         by_direction=not keeps_lengths(gallery.distance),
@@ -57,36 +59,38 @@ def held_out(gallery: Gallery, query: Queries, labels: Names) -> tuple[list[Name
     return names, codes[0] >= 0
 
 
-def outcomes(gallery: Gallery, query: Queries, labels: Names) -> Outcomes:
-    """Run labelled queries past the gallery."""
-    names, enrolled = held_out(gallery, query, labels)
+def query_outcomes(gallery: Gallery, query: Queries, labels: Names) -> Outcomes:
+    """Classify labelled queries, and compare the predictions with their labels."""
+    names, enrolled = check_held_out(gallery, query, labels)
     if not enrolled.any():
         raise ValueError(
             f"No query has a label that the gallery knows, such as {gallery.class_names[0]!r}."
         )
     prediction = predict(gallery, query)
-    right = enrolled & (prediction.best == np.array(names, object))
-    return Outcomes(prediction.scores, prediction.best != UNKNOWN, right, enrolled)
+    correct = enrolled & (prediction.best == np.array(names, object))
+    return Outcomes(prediction.scores, prediction.best != UNKNOWN, correct, enrolled)
 
 
-def rates(seen: Outcomes, thresholds: Float[np.ndarray, "thresholds"]) -> dict[str, np.ndarray]:
-    """The metrics at each threshold. A share of no queries is NaN."""
-    right, known, unknown = _accepted(seen, thresholds)
+def rates_at(
+    outcomes: Outcomes, thresholds: Float[np.ndarray, "thresholds"]
+) -> dict[str, np.ndarray]:
+    """The open-set metrics at each threshold. A rate whose denominator is zero is NaN."""
+    correct, known, unknown = _accepted(outcomes, thresholds)
     with np.errstate(invalid="ignore"):
-        accuracy, far = right / seen.enrolled.sum(), unknown / (~seen.enrolled).sum()
+        accuracy, far = correct / outcomes.enrolled.sum(), unknown / (~outcomes.enrolled).sum()
         return {
             "known_accuracy": accuracy,
             "far": far,
-            "frr": 1 - known / seen.enrolled.sum(),
-            "precision": right / (known + unknown),
+            "frr": 1 - known / outcomes.enrolled.sum(),
+            "precision": correct / (known + unknown),
             "balanced_accuracy": (accuracy + 1 - far) / 2,
         }
 
 
-def _accepted(seen: Outcomes, thresholds: np.ndarray) -> list[np.ndarray]:
-    """How many right, known and unknown queries each threshold accepts."""
-    kinds = seen.right, seen.enrolled, ~seen.enrolled
-    ordered = [np.sort(seen.scores[kind & seen.named]) for kind in kinds]
+def _accepted(outcomes: Outcomes, thresholds: np.ndarray) -> list[np.ndarray]:
+    """How many correct, known and unknown queries each threshold accepts."""
+    kinds = outcomes.correct, outcomes.enrolled, ~outcomes.enrolled
+    ordered = [np.sort(outcomes.scores[kind & outcomes.acceptable]) for kind in kinds]
     return [len(scores) - scores.searchsorted(thresholds) for scores in ordered]
 
 
@@ -99,19 +103,23 @@ def choose_threshold(
     objective: str = "balanced_accuracy",
     target: Scalar | None = None,
 ) -> float:
-    """The threshold that best meets `objective` on these queries, for `with_threshold`.
-
-    A query labelled `"unknown"`, or with a label that the gallery lacks, counts as unknown. The
-    gallery's own rows are refused. The threshold lies midway between the best scores on either side
-    of it.
+    """Choose the open-set threshold that best meets `objective` on validation queries.
 
     Args:
+        gallery: The gallery that the threshold is for.
+        query: The validation embeddings. If they overlap the gallery, this raises `ValueError`.
+        labels: Their labels. A query is unknown if it is labelled `"unknown"`, or if its class is
+            not in the gallery.
         objective: `"balanced_accuracy"` maximises the mean of the accuracy on known queries and the
-            share of unknown ones rejected. `"far"` accepts as much as it can while the share of
-            new unknown queries accepted is at most `target` on average; `"precision"`, while the
-            share of new accepted answers that are right is at least `target`.
-        target: One that allows an error in 100 needs at least 99 unknown queries for `"far"`, and
-            99 right answers for `"precision"`.
+            rejection rate on unknown ones. `"far"` gives the lowest threshold whose expected false
+            accept rate on new unknown queries is at most `target`. `"precision"` gives the lowest
+            whose estimated precision on new queries is at least `target`.
+        target: Required by `"far"` and `"precision"`. A target that allows one error in 100 needs
+            at least 99 unknown queries for `"far"`, or 99 correct predictions for `"precision"`.
+
+    Returns:
+        The threshold, for `with_threshold`. It lies midway between the best scores of the queries
+        just below and just above it.
 
     >>> gallery = cfn.build_gallery(jnp.eye(3)[:2], ["cat", "dog"])
     >>> query = jnp.array([[4.0, 0.0, 3.0], [0.0, 4.0, 3.0], [0.0, 0.0, 1.0]])
@@ -122,66 +130,74 @@ def choose_threshold(
     if (target is None) != (objective == "balanced_accuracy"):
         raise ValueError('`target` goes with the objectives "far" and "precision", which need one.')
     goal = options.fraction("target", target or 0)
-    seen = outcomes(gallery, query, labels)
-    if seen.enrolled.all() and objective != "precision":
+    outcomes = query_outcomes(gallery, query, labels)
+    if outcomes.enrolled.all() and objective != "precision":
         raise ValueError(
             f"The objective {objective!r} needs some queries with labels that the gallery lacks."
         )
-    scores = np.unique(seen.scores)
+    scores = np.unique(outcomes.scores)
     candidates = np.append(scores, np.nextafter(scores[-1], math.inf))
     if objective == "balanced_accuracy":
-        chosen = int(rates(seen, candidates)[objective].argmax())
+        chosen = int(rates_at(outcomes, candidates)[objective].argmax())
     else:
-        chosen = int(_meets(seen, candidates, objective, goal).argmax())
+        chosen = int(_meets_target(outcomes, candidates, objective, goal).argmax())
     below, above = candidates[max(chosen - 1, 0)], candidates[chosen]
     return float(max((below + above) / 2, np.nextafter(below, above)))
 
 
-def _meets(seen: Outcomes, thresholds: np.ndarray, objective: str, target: float) -> np.ndarray:
-    """Which thresholds keep the target for new queries. At least one does."""
-    right, known, unknown = _accepted(seen, thresholds)
+def _meets_target(
+    outcomes: Outcomes, thresholds: np.ndarray, objective: str, target: float
+) -> np.ndarray:
+    """A mask of the thresholds expected to meet the target on new queries. Raises if none does."""
+    correct, known, unknown = _accepted(outcomes, thresholds)
     if objective == "far":
-        strangers = int((~seen.enrolled).sum())
-        check_supports(f"a false-accept rate of {target:g}", target, strangers, "unknown queries")
-        return keeps_rate(unknown, strangers, target)
+        strangers = int((~outcomes.enrolled).sum())
+        check_sample_size(
+            f"a false-accept rate of {target:g}", target, strangers, "unknown queries"
+        )
+        return meets_rate(unknown, strangers, target)
     wanted, accepted = f"a precision of {target:g}", known + unknown
-    check_supports(wanted, 1 - target, int(seen.right.sum()), "rightly named queries")
-    met = keeps_rate(accepted - right, accepted, 1 - target)
+    check_sample_size(wanted, 1 - target, int(outcomes.correct.sum()), "rightly named queries")
+    met = meets_rate(accepted - correct, accepted, 1 - target)
     if not met.any():
         raise ValueError(
             f"No threshold gives {wanted} on new queries; the best that these support is "
-            f"{(right / (accepted + 1)).max():.4g}. Lower `target`, or add queries."
+            f"{(correct / (accepted + 1)).max():.4g}. Lower `target`, or add queries."
         )
     return met
 
 
 @typechecked
 def open_set_metrics(gallery: Gallery, query: Queries, labels: Names) -> dict[str, Any]:
-    """How well `predict` does at the gallery's threshold. A share of no queries is NaN.
+    """Evaluate `predict` on labelled queries, at the gallery's threshold.
+
+    A query is known if its class is in the gallery, and unknown otherwise. A rate whose denominator
+    is zero is NaN.
 
     Returns:
-        `known_accuracy`: of the known queries, the share accepted and named rightly.
-        `far`: of the unknown queries, the share accepted.
-        `frr`: of the known queries, the share rejected.
-        `precision`: of the accepted queries, the share named rightly.
+        `known_accuracy`: the fraction of known queries that are accepted and classified correctly.
+        `far`: the false accept rate, or fraction of unknown queries that are accepted.
+        `frr`: the false reject rate, or fraction of known queries that are rejected.
+        `precision`: the fraction of accepted queries that are classified correctly.
         `balanced_accuracy`: the mean of `known_accuracy` and `1 − far`.
         `closed_set_accuracy`: `known_accuracy` with no threshold.
-        `auc`: the chance that a known query scores above an unknown one, a tie counting half.
-            One whose best match is a stranger scores lowest, as no threshold accepts it.
-        `known`, `unknown`: how many queries have a label that the gallery has, and lacks.
+        `auc`: the probability that a known query scores above an unknown one, with a tie counting
+            as half. A query whose best match is labelled `"unknown"` ranks lowest, since no
+            threshold accepts it.
+        `known`, `unknown`: the numbers of known and unknown queries.
 
     >>> gallery = cfn.build_gallery(jnp.eye(3)[:2], ["cat", "dog"], threshold=0.5)
     >>> query = jnp.array([[4.0, 0.0, 3.0], [0.0, 4.0, 3.0], [0.0, 0.0, 1.0]])
     >>> cfn.open_set_metrics(gallery, query, ["cat", "cat", "ant"])["balanced_accuracy"]
     0.75
     """
-    seen = outcomes(gallery, query, labels)
-    scores = np.where(seen.named, seen.scores, -math.inf)
-    known, unknown = scores[seen.enrolled], np.sort(scores[~seen.enrolled])
+    outcomes = query_outcomes(gallery, query, labels)
+    scores = np.where(outcomes.acceptable, outcomes.scores, -math.inf)
+    known, unknown = scores[outcomes.enrolled], np.sort(scores[~outcomes.enrolled])
     beaten = (unknown.searchsorted(known, "left") + unknown.searchsorted(known, "right")).mean() / 2
-    at_threshold = rates(seen, np.array([gallery.threshold], float))
+    at_threshold = rates_at(outcomes, np.array([gallery.threshold], float))
     return {name: value.item() for name, value in at_threshold.items()} | {
-        "closed_set_accuracy": float(seen.right.sum() / len(known)),
+        "closed_set_accuracy": float(outcomes.correct.sum() / len(known)),
         "auc": float(beaten / len(unknown)) if len(unknown) else math.nan,
         "known": len(known),
         "unknown": len(unknown),
@@ -192,11 +208,19 @@ def open_set_metrics(gallery: Gallery, query: Queries, labels: Names) -> dict[st
 def calibrate(
     gallery: Gallery, query: Queries, labels: Names, *, method: str = "logistic"
 ) -> Gallery:
-    """The gallery, fitted to give the probability that a prediction's best class is right.
+    """Fit a map from a query's best score to the probability that its best class is correct.
 
-    `"logistic"` has two parameters; `"isotonic"` follows any rising curve, and needs a thousand
-    queries or so. The probabilities hold where unknown queries are as common as among these.
-    Fitting needs the `calibration` extra; using the result does not.
+    The probabilities are valid only where unknown queries are as frequent as they are in `query`.
+    Fitting needs the `calibration` extra; predicting with the result does not.
+
+    Args:
+        gallery: The gallery to calibrate.
+        query, labels: The validation set, as for `choose_threshold`.
+        method: `"logistic"` fits two parameters. `"isotonic"` fits any increasing curve, and needs
+            about a thousand queries.
+
+    Returns:
+        A copy of the gallery for which `predict` also returns probabilities.
 
     >>> gallery = cfn.build_gallery(jnp.eye(3)[:2], ["cat", "dog"])
     >>> query = jnp.array([[4.0, 0.0, 3.0], [0.0, 4.0, 3.0], [0.0, 0.0, 1.0]])
@@ -209,17 +233,17 @@ def calibrate(
         from sklearn.isotonic import IsotonicRegression
         from sklearn.linear_model import LogisticRegression
 
-    seen = outcomes(gallery, query, labels)
-    scores, right = seen.scores[seen.named], seen.right[seen.named]
-    if right.all() or not right.any():
+    outcomes = query_outcomes(gallery, query, labels)
+    scores, correct = outcomes.scores[outcomes.acceptable], outcomes.correct[outcomes.acceptable]
+    if correct.all() or not correct.any():
         raise ValueError("Calibration needs both right and wrong answers among the queries.")
     if method == "isotonic":
-        curve = IsotonicRegression().fit(scores, right.astype(float))
+        curve = IsotonicRegression().fit(scores, correct.astype(float))
         parameters = np.stack([curve.X_thresholds_, curve.y_thresholds_])
     else:
-        # In tenths of a standard deviation, the default penalty is slight whatever the distance.
+        # Scaled to a standard deviation of 10, so the default L2 penalty is weak for any distance.
         mean, spread = scores.mean(), scores.std() / 10 or 1.0
-        line = LogisticRegression(tol=1e-8).fit(((scores - mean) / spread)[:, None], right)
+        line = LogisticRegression(tol=1e-8).fit(((scores - mean) / spread)[:, None], correct)
         slope = line.coef_.item() / spread
         parameters = np.array([slope, np.asarray(line.intercept_).item() - slope * mean])
     return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""Deciding on new embeddings."""
+"""Classifying new embeddings against a gallery."""
 
 import collections
 import dataclasses
@@ -26,14 +26,17 @@ from calibrax_fn._geometry.vectors import normalize
 
 
 class Prediction(NamedTuple):
-    """One entry per query.
+    """The result of `predict`, with one entry per query.
 
     Attributes:
-        labels: The best class's name, or `"unknown"` if it is not `known`.
-        scores: The best class's score: that of its centroid, or else of its nearest item.
-        known: Whether the score reaches the threshold, and the best match is no stranger.
-        best: The best class's name, whatever its score; `"unknown"` for a stranger in the gallery.
-        probabilities: That the best class is right, if the gallery is calibrated; 0 for a stranger.
+        labels: The name of the best class, or `"unknown"` if the query is rejected.
+        scores: The score of the best class: that of its centroid, or else of its nearest item.
+        known: Whether the query is accepted: its score reaches the threshold, and its best match is
+            not a gallery item labelled `"unknown"`.
+        best: The name of the best class, ignoring the threshold. It is `"unknown"` if the best
+            match has that label.
+        probabilities: The probability that `best` is correct, or `None` if the gallery is not
+            calibrated. It is 0 where `best` is `"unknown"`.
     """
 
     labels: Shaped[np.ndarray, "queries"]
@@ -52,11 +55,11 @@ def predict(
     k: Size | None = None,
     threshold: Scalar | None = None,
 ) -> Prediction:
-    """Name the class of each query, or say that it is unknown.
+    """Predict the class of each query, or reject it as unknown.
 
-    `method`, `k` and `threshold` replace the gallery's own for this call. A threshold and a
-    calibration hold only for the method they were chosen with, so another method needs its own
-    `threshold`, and gives no probabilities.
+    `method`, `k` and `threshold` override the gallery's own for this call. A threshold and a
+    calibration are valid only for the method that they were chosen with. So if the gallery has a
+    threshold, another method needs its own `threshold`, and it never gives probabilities.
 
     >>> gallery = cfn.build_gallery(jnp.eye(3)[:2], ["cat", "dog"], threshold=0.5)
     >>> cfn.predict(gallery, jnp.eye(3)).labels.tolist()
@@ -73,14 +76,16 @@ def predict(
         gallery = dataclasses.replace(gallery, method=rule[0], k=rule[1], calibration=None)
     gallery = gallery if threshold is None else with_threshold(gallery, threshold)
 
-    # Each stranger is a class of its own, numbered after the named ones.
+    # Each stranger is a class of its own, numbered after the known classes.
     labels, count = np.asarray(gallery.labels), len(gallery.class_names)
-    alone = strangers_in(gallery.class_names)[labels]
-    scores, classes = _best_class(gallery, np.where(alone, count + alone.cumsum(), labels), query)
-    scores, named = scores.astype(np.float64), classes < count
+    is_stranger = strangers_in(gallery.class_names)[labels]
+    scores, classes = _best_class(
+        gallery, np.where(is_stranger, count + is_stranger.cumsum(), labels), query
+    )
+    scores, acceptable = scores.astype(np.float64), classes < count
     best = np.array([*gallery.class_names, UNKNOWN], object)[np.minimum(classes, count)]
-    known = named & (scores >= float(gallery.threshold))
-    probabilities = gallery.calibration and named * _probabilities(gallery.calibration, scores)
+    known = acceptable & (scores >= float(gallery.threshold))
+    probabilities = gallery.calibration and acceptable * _probabilities(gallery.calibration, scores)
     return Prediction(np.where(known, best, UNKNOWN), scores, known, best, probabilities)
 
 
@@ -88,7 +93,10 @@ def predict(
 def confused_pairs(
     prediction: Prediction, labels: Names, *, top: Size = 10
 ) -> list[tuple[Name, Name, int]]:
-    """The commonest `(true class, predicted class, count)` among the accepted, wrong answers.
+    """List the most frequent confusions among the predictions that were accepted but wrong.
+
+    Returns:
+        Up to `top` tuples of `(true class, predicted class, count)`, most frequent first.
 
     >>> gallery = cfn.build_gallery(jnp.eye(2), ["cat", "dog"])
     >>> cfn.confused_pairs(cfn.predict(gallery, jnp.eye(2)), ["cat", "cat"])
@@ -113,15 +121,15 @@ def _best_class(
     distances = (gallery.distance == "cosine") - scores.astype(np.float64)
     weights = 1 / np.maximum(distances, np.finfo(np.float32).tiny)
     votes = [weights.sum(1, where=classes == column[:, None]) for column in classes.T]
-    # The first of equal votes is the winning class's nearest item.
+    # Items of one class have equal totals, so `argmax` picks the winning class's nearest item.
     winner = np.arange(len(query)), np.argmax(votes, 0)
     return scores[winner], classes[winner]
 
 
 def _centroids(gallery: Gallery, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each class, and which class it is."""
-    raw = keeps_lengths(gallery.distance)
-    points = np.asarray(gallery.embeddings if raw else normalize(gallery.embeddings))
+    """The mean embedding of each class, and the class of each mean."""
+    unnormalised = keeps_lengths(gallery.distance)
+    points = np.asarray(gallery.embeddings if unnormalised else normalize(gallery.embeddings))
     order, (classes, sizes) = np.argsort(labels, stable=True), np.unique(labels, return_counts=True)
     sums = np.add.reduceat(points[order], np.cumsum(sizes) - sizes, dtype=np.float64)
     return (sums / sizes[:, None]).astype(points.dtype), classes

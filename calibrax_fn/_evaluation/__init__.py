@@ -1,1 +1,1 @@
-"""Search, metrics and decisions."""
+"""Exact nearest-neighbour search, and retrieval and verification metrics."""

@@ -1,4 +1,4 @@
-"""Queries and a gallery put in order of label, so that a query's matches are one run of columns."""
+"""Queries and a gallery sorted by label, so that a query's matches are adjacent columns."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from calibrax_fn._geometry.distances import keeps_lengths
 
 
 class Side(NamedTuple):
-    """The queries or the gallery. A pair with equal label and equal group is left out."""
+    """The queries or the gallery. A pair with the same label and the same group is excluded."""
 
     points: Any
     labels: Any
@@ -20,16 +20,16 @@ class Side(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Both sides, and for each query in its new place: where it came from, and its matches."""
+    """The sorted queries and gallery. The arrays have one entry for each sorted query."""
 
     queries: Side
     items: Side
-    order: Integer[np.ndarray, "queries"]
-    first_column: Integer[np.ndarray, "queries"]
+    order: Integer[np.ndarray, "queries"]  # The query's index before sorting.
+    first_column: Integer[np.ndarray, "queries"]  # Where its class starts in the gallery.
     class_size: Integer[np.ndarray, "queries"]
-    matches: Integer[np.ndarray, "queries"]  # The class's size, less what is left out.
+    matches: Integer[np.ndarray, "queries"]  # `class_size` minus the excluded items.
     distance: str
-    pairing: Pairing  # In the rows' given order.
+    pairing: Pairing  # In the caller's order, not sorted.
 
 
 def compare(
@@ -41,7 +41,7 @@ def compare(
     gallery_groups: Names | None,
     distance: str,
 ) -> Comparison:
-    """Check, encode and order the arguments that all metrics share."""
+    """Validate the arguments that all metrics share, encode the labels and sort by them."""
     check_sides(query, gallery, distance)
     items = None if gallery is None else len(gallery)
     pairing = pair_up(len(query), query_labels, items, gallery_labels, query_groups, gallery_groups)
@@ -51,7 +51,7 @@ def compare(
 
 
 def arrange(query: Queries, gallery: Items | None, pairing: Pairing, distance: str) -> Comparison:
-    """Put checked embeddings in order of label."""
+    """Sort embeddings that have already been validated by label, and then by group."""
     labels, groups = pairing.labels, pairing.groups
     orders = [np.lexsort(side) for side in zip(groups, labels, strict=True)]
     ordered = None if gallery is None else np.asarray(gallery)[orders[1]]

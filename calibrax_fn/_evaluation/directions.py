@@ -1,4 +1,4 @@
-"""Whether more or less of each of the library's metrics is better."""
+"""Whether higher or lower is better, for each of the library's metrics."""
 
 from typing import Literal
 
@@ -10,8 +10,11 @@ _OPEN_SET_SCORES = ("known_accuracy", "precision", "balanced_accuracy", "closed_
 
 
 def metric_direction(name: str) -> Literal["max", "min"] | None:
-    """The better direction of a metric's name with no prefix. None for counts and other names."""
+    """Whether to maximise or minimise a metric, given its name without any prefix.
+
+    Returns `None` for counts, and for names that are not the library's.
+    """
     if name in _ERROR_RATES:
         return "min"
-    ours = name in _OPEN_SET_SCORES or is_retrieval_metric(name) or is_global_metric(name)
-    return "max" if ours and name not in COUNTS else None
+    is_builtin = name in _OPEN_SET_SCORES or is_retrieval_metric(name) or is_global_metric(name)
+    return "max" if is_builtin and name not in COUNTS else None

@@ -1,8 +1,9 @@
-"""Labels and group ids as users have them: strings, or integers of up to 64 bits.
+"""Validating and encoding users' labels and group ids: strings, or integers of up to 64 bits.
 
-Labels come in by `as_labels`, after which every stranger is called `UNKNOWN`. A stranger is a class
-of one: it matches nothing, not even another stranger. Group ids come in by `as_names`. Rows whose
-group is "unknown" may well be of one encounter, so that id is a group like any other.
+A *stranger* is an example labelled "unknown". It is treated as a class of its own, so it matches
+nothing, not even another stranger. `as_labels` reads labels, and gives every stranger the label
+`UNKNOWN`. `as_names` reads group ids, where "unknown" is an ordinary id, because rows whose group
+is unknown may well come from the same encounter.
 """
 
 import re
@@ -32,11 +33,11 @@ _SEPARATORS = re.compile(r"[\s_-]+")
 
 
 class UnknownLabel(str):
-    """A marker of the user's choice, such as `"?"`, that means what `"unknown"` does."""
+    """A label of the user's choice, such as `"?"`, that is treated like `"unknown"`."""
 
 
-def plain(name: str) -> str:
-    """A name without the accidents of typing, such that `Class Name:` is `class_name`."""
+def canonical_name(name: str) -> str:
+    """Normalise case, separators and final punctuation: `Class Name:` becomes `class_name`."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".:")
     return folded if folded.isalnum() else _SEPARATORS.sub("_", folded)
 
@@ -49,12 +50,12 @@ def is_unknown(name: Any) -> bool:
 
 
 def strangers_in(labels: Sequence[Name]) -> Bool[np.ndarray, "rows"]:
-    """Which of the labels mark a stranger."""
+    """A mask of the labels that mark a stranger."""
     return np.fromiter(map(is_unknown, labels), bool, len(labels))
 
 
 def as_names(argument: str, values: Names, count: int | None = None) -> list[Any]:
-    """`values` as Python strings or Python integers, so that no cast can merge two of them."""
+    """Convert to Python strings or integers, so that no dtype cast can merge two values."""
     names = as_cells(argument, values, count)
     _check_one_kind(argument, names, names)
     return names
@@ -63,10 +64,10 @@ def as_names(argument: str, values: Names, count: int | None = None) -> list[Any
 def as_labels(
     argument: str, values: Names, count: int | None = None, *, known: Iterable[Name] = ()
 ) -> list[Any]:
-    """`as_names` for labels, with `UNKNOWN` for each stranger, even among integers.
+    """Like `as_names`, but every stranger's label becomes `UNKNOWN`, even among integers.
 
-    A label that is not among the `known` classes, but looks like one of them or like another
-    label, gives a warning.
+    Warns if a label is not among the `known` classes, but looks like another spelling of one of
+    them, or of another label.
     """
     labels = as_cells(argument, values, count)
     named = [label for label in labels if not is_unknown(label)]
@@ -80,7 +81,7 @@ def as_labels(
     if len(named) == len(labels):
         warn_of_look_alikes("labels", distinct, known)
         return labels
-    # Where a marker is in use, the same text means the same, whatever its type.
+    # A plain string that equals an `UnknownLabel` in the same column also marks a stranger.
     markers = {label for label in labels if is_unknown(label)}
     warn_of_look_alikes("labels", distinct, [*known, *sorted(markers)])
     return [UNKNOWN if label in markers else label for label in labels]
@@ -92,14 +93,14 @@ def classes_in(labels: Iterable[Name]) -> list[Any]:
 
 
 def warn_of_look_alikes(kind: str, names: Iterable[Name], known: Sequence[Name] = ()) -> None:
-    """Point out the first of `names` that is new, and looks like another name typed differently."""
+    """Warn about the first name not in `known` that looks like a respelling of another."""
     old = set(known)
     new = [name for name in dict.fromkeys(names) if isinstance(name, str) and name not in old]
-    seen = {plain(name): name for name in known if isinstance(name, str)} if new else {}
+    seen = {canonical_name(name): name for name in known if isinstance(name, str)} if new else {}
     for name in new:
-        if (twin := seen.setdefault(plain(name), name)) != name:
+        if (look_alike := seen.setdefault(canonical_name(name), name)) != name:
             return warnings.warn(
-                f"The {kind} {twin!r} and {name!r} look alike, but count as different. If they "
+                f"The {kind} {look_alike!r} and {name!r} look alike, but count as different. If they "
                 "are the same, spell them the same.",
                 stacklevel=3,
             )
@@ -108,14 +109,14 @@ def warn_of_look_alikes(kind: str, names: Iterable[Name], known: Sequence[Name] 
 def codes_in(
     vocabulary: Sequence[Name], names: Sequence[Name], argument: str
 ) -> Integer[np.ndarray, "rows"]:
-    """The position of each name in `vocabulary`, or -1."""
+    """The index of each name in `vocabulary`, or -1 if it is not there."""
     check_same_kind(vocabulary, names, argument)
     position = {name: code for code, name in enumerate(vocabulary)}
     return np.array([position.get(name, -1) for name in names], np.int32)
 
 
 def check_same_kind(vocabulary: Sequence[Name], names: Sequence[Name], argument: str) -> None:
-    """Refuse strings against integers, where nothing could ever match."""
+    """Raise if one side has strings and the other integers, since nothing could ever match."""
     theirs, ours = (next((x for x in xs if not is_unknown(x)), None) for xs in (vocabulary, names))
     if None not in (theirs, ours) and isinstance(theirs, str) != isinstance(ours, str):
         raise TypeError(
@@ -125,7 +126,7 @@ def check_same_kind(vocabulary: Sequence[Name], names: Sequence[Name], argument:
 
 
 def as_cells(argument: str, values: Names, count: int | None = None) -> list[Any]:
-    """A column as Python values, by position, with no check of their types."""
+    """A column as a list of Python values, in row order. Their types are not checked."""
     array = np.asarray(values, object)
     if array.ndim != 1 or count not in (None, len(array)):
         wanted = "one dimension" if count is None else f"one entry for each of {count} rows"
@@ -134,12 +135,12 @@ def as_cells(argument: str, values: Names, count: int | None = None) -> list[Any
 
 
 def _check_one_kind(argument: str, names: list[Any], column: list[Any]) -> None:
-    """Refuse `names` of any other type, and name the row of `column` if one is missing."""
+    """Raise unless `names` are all strings or all integers. A missing value's row is named."""
     kinds = {str if issubclass(kind, str) else kind for kind in set(map(type, names))}
     if len(kinds) <= 1 and kinds <= {str, int}:
         return
     for row, name in enumerate(column):
-        # By their text, since pandas' NA has no truth value to compare.
+        # Compared as text, because comparing with pandas' NA does not give a truth value.
         if not isinstance(name, str) and str(name) in ("None", "nan", "<NA>", "NaT"):
             raise _missing(argument, column, row)
     found = " and ".join(sorted(kind.__name__ for kind in kinds))

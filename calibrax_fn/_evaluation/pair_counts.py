@@ -1,9 +1,10 @@
-"""For each distinct score of a positive pair, how many pairs score above it and equal to it.
+"""For each distinct score of a positive pair, the number of pairs that score above it or tie.
 
-That is all that a metric of one global list needs. The matrix is visited a tile at a time: first
-the tiles that hold positives, to collect their scores, then all tiles, to count the negatives
-against those. If the positives have more distinct scores than fit in memory, the highest are done
-first, then the next.
+These counts are all that the global metrics need. The score matrix is computed one tile at a time,
+in two passes. The first visits the tiles that contain positive pairs, and collects their scores.
+The second visits all tiles, and counts the negative pairs against those scores. If the positives
+have more distinct scores than fit in memory, both passes are repeated for one range of scores after
+another, from the highest down.
 """
 
 import functools
@@ -21,63 +22,63 @@ from calibrax_fn._evaluation.comparison import Comparison
 from calibrax_fn._evaluation.pairing import pair_totals
 from calibrax_fn._evaluation.tiles import Tiles, cut_into_tiles, tile_scores
 
-# Distinct scores in rising order, and how often each occurs.
+# Distinct scores in ascending order, and how often each occurs.
 Tally = tuple[np.ndarray, np.ndarray]
 
 _MOST_DISTINCT = 2**24
 _BUFFER = 2**24
 
 
-class Steps(NamedTuple):
-    """A stretch of the list, from high scores to low, with an entry per distinct positive score."""
+class ScoreCounts(NamedTuple):
+    """Counts for a range of scores: one entry per distinct positive score, highest first."""
 
     positives: Integer[np.ndarray, "steps"]  # At this score.
     negatives_above: Integer[np.ndarray, "steps"]
     negatives_from: Integer[np.ndarray, "steps"]  # At this score or above.
 
 
-def walk_pairs(comparison: Comparison, bar: tqdm) -> Iterator[Steps]:
-    """The whole list, in stretches."""
-    queries, items, mixed = cut_into_tiles(comparison)
+def count_pairs(comparison: Comparison, bar: tqdm) -> Iterator[ScoreCounts]:
+    """Yield the counts for all pairs, in consecutive ranges of scores from the highest down."""
+    queries, items, has_positives = cut_into_tiles(comparison)
     symmetric = comparison.pairing.symmetric
-    every = np.triu(np.ones_like(mixed)) if symmetric else np.ones_like(mixed)
-    visits = {True: np.argwhere(every & mixed), False: np.argwhere(every)}
+    needed = np.triu(np.ones_like(has_positives)) if symmetric else np.ones_like(has_positives)
+    visits = {True: np.argwhere(needed & has_positives), False: np.argwhere(needed)}
 
-    def runs(positive: bool, low: float, high: float) -> Iterator[np.ndarray]:
-        """The scores from `low` up to `high`, a sorted bufferful at a time."""
+    def sorted_runs(positive: bool, low: float, high: float) -> Iterator[np.ndarray]:
+        """Yield the positive or negative scores in `[low, high)`, one sorted buffer at a time."""
 
         def of_tile(at: np.ndarray) -> np.ndarray:
             upper = symmetric and at[0] == at[1]
             tile = np.asarray(_flat_tile(queries, items, *at, upper, comparison.distance, positive))
             return tile.compress((tile >= low) & (tile < high))
 
-        held, size = [], 0
+        buffer, size = [], 0
         for done, scores in enumerate(in_threads(of_tile, visits[positive]), 1):
-            held.append(scores)
+            buffer.append(scores)
             size += len(scores)
             bar.update()
             if size >= _BUFFER or (size and done == len(visits[positive])):
-                run, held, size = np.concatenate(held), [], 0
+                run, buffer, size = np.concatenate(buffer), [], 0
                 run.sort()
                 yield run
 
-    # One triangle stands for both.
+    # Only one triangle of a symmetric matrix is visited, so each of its pairs counts twice.
     copies = 1 + symmetric
-    left, high, higher = pair_totals(comparison.pairing)[0], np.inf, 0
-    while left:
+    remaining, high, higher = pair_totals(comparison.pairing)[0], np.inf, 0
+    while remaining:
         bar.total += len(visits[True]) + len(visits[False])
         values, counts = _highest_distinct(
-            runs(True, np.finfo(queries.side.points.dtype).min, high)
+            sorted_runs(True, np.finfo(queries.side.points.dtype).min, high)
         )
         between, ties = np.zeros((2, len(values)), np.int64)
-        for run in runs(False, values[0], high):
+        for run in sorted_runs(False, values[0], high):
             _count_against(values, run, between, ties)
         for start in range(0, len(values), 2**20):
-            stretch = [copies * x[::-1][start : start + 2**20] for x in (counts, between, ties)]
-            at_least = higher + np.cumsum(stretch[1])
-            yield Steps(stretch[0], at_least - stretch[2], at_least)
+            chunk = [copies * x[::-1][start : start + 2**20] for x in (counts, between, ties)]
+            at_least = higher + np.cumsum(chunk[1])
+            yield ScoreCounts(chunk[0], at_least - chunk[2], at_least)
             higher = at_least[-1]
-        left, high = left - copies * int(counts.sum()), values[0]
+        remaining, high = remaining - copies * int(counts.sum()), values[0]
         del values, counts, between, ties
 
 
@@ -98,7 +99,11 @@ def _tally(run: np.ndarray) -> Tally:
 def _count_against(
     values: np.ndarray, run: np.ndarray, between: np.ndarray, ties: np.ndarray
 ) -> None:
-    """Add a run's scores to the counts from each value up to the next, and equal to it."""
+    """Count the scores of `run` into `between` and `ties`, in place.
+
+    `between[i]` counts those in `[values[i], values[i + 1])`, and `ties[i]` those equal to
+    `values[i]`.
+    """
     # Look up the shorter list in the longer.
     if 4 * len(values) < len(run):
         first = run.searchsorted(values)
@@ -112,10 +117,10 @@ def _count_against(
     ties[at[tied]] += times[tied]
 
 
-def _highest_distinct(runs: Iterator[np.ndarray]) -> Tally:
-    """The runs as one, cut to the highest scores that fit in memory."""
-    values, counts = _tally(next(runs))
-    for run in runs:
+def _highest_distinct(sorted_runs: Iterator[np.ndarray]) -> Tally:
+    """Merge sorted runs into one tally, keeping only the highest scores that fit in memory."""
+    values, counts = _tally(next(sorted_runs))
+    for run in sorted_runs:
         if len(values) >= _MOST_DISTINCT:
             values, counts = values[-_MOST_DISTINCT:], counts[-_MOST_DISTINCT:]
             run = run[run.searchsorted(values[0]) :]

@@ -1,4 +1,4 @@
-"""Which pairs match: all that the labels and groups say, before there are any embeddings."""
+"""Which (query, gallery item) pairs are positive. It depends only on the labels and groups."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,17 +17,20 @@ from calibrax_fn._evaluation.identities import (
     strangers_in,
     warn_of_look_alikes,
 )
-from calibrax_fn._evaluation.own_rows import refuse_own_rows
+from calibrax_fn._evaluation.overlap import refuse_overlap
 
 
 class Pairing(NamedTuple):
-    """Lists hold the queries', then the gallery's. Equal label and equal group is left out."""
+    """Encoded labels and groups. Each list holds the queries' array, then the gallery's.
+
+    A pair with the same label and the same group is excluded: it is neither positive nor negative.
+    """
 
     labels: list[Integer[np.ndarray, "_"]]  # Each stranger has a code of its own.
     groups: list[Integer[np.ndarray, "_"]]
     strangers: list[Bool[np.ndarray, "_"]]
     class_size: Integer[np.ndarray, "queries"]
-    matches: Integer[np.ndarray, "queries"]  # The class's size, less what is left out.
+    matches: Integer[np.ndarray, "queries"]  # `class_size` minus the excluded items.
     symmetric: bool  # The queries are the gallery.
 
 
@@ -39,7 +42,10 @@ def pair_up(
     query_groups: Names | None,
     gallery_groups: Names | None,
 ) -> Pairing:
-    """Check and encode the labels and groups of so many queries, and gallery items if any."""
+    """Validate and encode the labels and groups.
+
+    `queries` and `items` are the numbers of rows. `items` is `None` if there is no gallery.
+    """
     if (items is None) != (gallery_labels is None):
         raise ValueError("Give both `gallery` and `gallery_labels`, or neither.")
     if (gallery_groups is not None) != (items is not None and query_groups is not None):
@@ -64,7 +70,7 @@ def pair_up(
 
 
 def pair_totals(pairing: Pairing) -> tuple[int, int]:
-    """How many ordered pairs are positive, and how many negative."""
+    """The numbers of positive and of negative ordered pairs."""
     pairs = len(pairing.labels[0]) * len(pairing.labels[1])
     return int(pairing.matches.sum()), pairs - int(pairing.class_size.sum())
 
@@ -72,23 +78,23 @@ def pair_totals(pairing: Pairing) -> tuple[int, int]:
 def check_apart(
     pairing: Pairing, sides: Sequence[Real[AnyArray, "_ dim"]], *, by_direction: bool
 ) -> None:
-    """Refuse queries that are gallery rows, unless their groups leave those out."""
+    """Raise if the queries overlap the gallery, unless their groups exclude those pairs."""
     labels = [np.where(pairing.strangers[i], -2, pairing.labels[i]) for i in (0, 1)]
     remedy = (
         "Use queries that are not in the gallery. Or leave each one's own row out: by giving no "
         "gallery, or by giving each row's id in `query_groups` and `gallery_groups`."
     )
-    refuse_own_rows(sides, labels, pairing.groups, by_direction=by_direction, remedy=remedy)
+    refuse_overlap(sides, labels, pairing.groups, by_direction=by_direction, remedy=remedy)
 
 
 def warn_if_most_are_skipped(pairing: Pairing) -> None:
-    """Point out means that speak for a minority of the queries. Strangers are meant to be left."""
-    named, scored = np.count_nonzero(~pairing.strangers[0]), np.count_nonzero(pairing.matches)
-    if 2 * scored < named:
+    """Warn if most queries have no match. Strangers never have one, so they are not counted."""
+    labelled, scored = np.count_nonzero(~pairing.strangers[0]), np.count_nonzero(pairing.matches)
+    if 2 * scored < labelled:
         warnings.warn(
-            f"{named - scored} of {named} queries have no match and are skipped, so the retrieval "
-            f"metrics are means over only {scored}. Check the labels and groups. If that is "
-            'meant, label those queries "unknown", or add "skipped" to `include`.',
+            f"{labelled - scored} of {labelled} queries have no match and are skipped, so the "
+            f"retrieval metrics are means over only {scored}. Check the labels and groups. If "
+            'that is meant, label those queries "unknown", or add "skipped" to `include`.',
             stacklevel=2,
         )
 

@@ -1,4 +1,4 @@
-"""Metrics of each query's own ranking."""
+"""Retrieval metrics, which rank the gallery separately for each query."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -17,27 +17,27 @@ from calibrax_fn._evaluation.ranks import PerRow, Ranks, map_ranks
 from calibrax_fn._evaluation.scoring import Items, Queries
 
 
-def _hits(ranks: Ranks, cut: PerRow) -> np.ndarray:
-    return (ranks <= cut[:, None]).sum(1)
+def _hits(ranks: Ranks, cutoff: PerRow) -> np.ndarray:
+    return (ranks <= cutoff[:, None]).sum(1)
 
 
-def _average_precision(ranks: Ranks, matches: PerRow, cut: PerRow) -> np.ndarray:
+def _average_precision(ranks: Ranks, matches: PerRow, cutoff: PerRow) -> np.ndarray:
     precision = np.arange(1, ranks.shape[1] + 1) / ranks
-    return precision.sum(1, where=ranks <= cut[:, None]) / matches
+    return precision.sum(1, where=ranks <= cutoff[:, None]) / matches
 
 
-def _ndcg(ranks: Ranks, matches: PerRow, cut: PerRow) -> np.ndarray:
-    ideal = np.cumsum(1 / np.log2(np.arange(ranks.shape[1]) + 2))[np.minimum(matches, cut) - 1]
-    return (1 / np.log2(ranks + 1)).sum(1, where=ranks <= cut[:, None]) / ideal
+def _ndcg(ranks: Ranks, matches: PerRow, cutoff: PerRow) -> np.ndarray:
+    ideal = np.cumsum(1 / np.log2(np.arange(ranks.shape[1]) + 2))[np.minimum(matches, cutoff) - 1]
+    return (1 / np.log2(ranks + 1)).sum(1, where=ranks <= cutoff[:, None]) / ideal
 
 
 # Each formula takes the ranks of a query's matches, their number, and the last rank that counts:
 # the K in the name, R (the number of matches), or the whole gallery.
 _METRICS: dict[str, tuple[Callable[[Ranks, PerRow, PerRow], np.ndarray], str]] = {
-    "recall@K": (lambda ranks, _, cut: ranks[:, 0] <= cut, "K"),
-    "precision@K": (lambda ranks, _, cut: _hits(ranks, cut) / cut, "K"),
+    "recall@K": (lambda ranks, _, cutoff: ranks[:, 0] <= cutoff, "K"),
+    "precision@K": (lambda ranks, _, cutoff: _hits(ranks, cutoff) / cutoff, "K"),
     "ndcg@K": (_ndcg, "K"),
-    "r_precision": (lambda ranks, _, cut: _hits(ranks, cut) / cut, "R"),
+    "r_precision": (lambda ranks, _, cutoff: _hits(ranks, cutoff) / cutoff, "R"),
     "map@r": (_average_precision, "R"),
     "map": (_average_precision, "all"),
     "mrr": (lambda ranks, *_: 1 / ranks[:, 0], "all"),
@@ -69,22 +69,29 @@ def retrieval_metrics(
     gallery_groups: Names | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """How well each query ranks the gallery items of its own class, averaged over the queries.
+    """Measure how highly each query ranks the gallery items of its own class.
 
-    Among tied scores the negatives rank first. A query with no match is left out of the means,
-    with a warning if that is most of them and `include` lacks `skipped`. Rows labelled `"unknown"`
-    match nothing. Queries that are the gallery's own rows are refused.
+    Each metric is averaged over the queries that have a match. The others are skipped, with a
+    warning if they are the majority and `include` does not list `skipped`. Among tied scores, the
+    negatives rank first. An example labelled `"unknown"` matches nothing.
 
     Args:
-        query, query_labels: Embeddings, and strings or integers.
-        gallery, gallery_labels: If left out, the queries are searched against each other.
-        ks: The K of `recall@K` in the default set of metrics.
-        include: The metrics to compute. By default `recall@K`, `r_precision`, `map@r`, `map`,
-            `mrr`, `queries` and `skipped`; there are also `precision@K`, `ndcg` and `ndcg@K`.
-        distance: Any of those of `pairwise_distances`.
-        query_groups, gallery_groups: A camera, encounter or sequence for each row. An item with the
-            query's label and the query's group is removed from its ranking.
-        progress: Whether to show a bar if it takes long.
+        query: The query embeddings.
+        query_labels: Their labels, as strings or integers.
+        gallery: The embeddings to search. If omitted, each query is searched against all the other
+            queries. A gallery that overlaps the queries raises `ValueError`.
+        gallery_labels: The gallery's labels.
+        ks: The values of K for `recall@K`, if `include` is not given.
+        include: The metrics to compute. The default is `recall@K`, `r_precision`, `map@r`, `map`,
+            `mrr`, `queries` and `skipped`. Also available are `precision@K`, `ndcg` and `ndcg@K`.
+        distance: Any distance that `pairwise_distances` accepts.
+        query_groups, gallery_groups: A camera, encounter or sequence id for each row. Items with
+            both the query's label and the query's group are removed from its ranking.
+        progress: Whether to show a progress bar during a long computation.
+
+    Returns:
+        A dict from each metric's name to its mean. `queries` is the number of queries that were
+        scored, and `skipped` the number with no match.
 
     >>> emb = jnp.array([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
     >>> cfn.retrieval_metrics(emb, ["cat", "cat", "dog"], include=("map", "skipped"))
@@ -100,7 +107,7 @@ def retrieval_metrics(
 
 
 def mean_metrics(comparison: Comparison, names: list[str], progress: bool) -> dict[str, Any]:
-    """`retrieval_metrics` of checked arguments."""
+    """Compute `retrieval_metrics` from arguments that have already been validated."""
     values = _per_query(comparison, [name for name in names if name not in COUNTS], progress)
     scored = int(np.count_nonzero(comparison.matches))
     results = {name: float(np.nanmean(column)) for name, column in values.items()}
@@ -122,7 +129,13 @@ def per_query_metrics(
     gallery_groups: Names | None = None,
     progress: bool = True,
 ) -> dict[str, Float[np.ndarray, "queries"]]:
-    """`retrieval_metrics` before the mean: a value for each query, or NaN if it has no match.
+    """Compute the retrieval metrics for each query, without averaging.
+
+    The arguments are those of `retrieval_metrics`.
+
+    Returns:
+        A dict from each metric's name to an array with one value per query, which is NaN if the
+        query has no match.
 
     >>> emb = jnp.array([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
     >>> cfn.per_query_metrics(emb, [4, 4, 9])["recall@1"].tolist()
@@ -148,21 +161,24 @@ def _names(ks: Sequence[Size], include: Sequence[str] | None, counts: Sequence[s
 
 
 def _per_query(comparison: Comparison, names: list[str], progress: bool) -> dict[str, np.ndarray]:
-    def cut(name: str, matches: PerRow) -> PerRow:
+    def cutoff(name: str, matches: PerRow) -> PerRow:
         kind = _METRICS[_family(name)][1]
         last = int(name.split("@")[1]) if kind == "K" else len(comparison.items.labels)
         return matches if kind == "R" else np.full_like(matches, last)
 
     def summarise(ranks: Ranks, matches: PerRow) -> list[np.ndarray]:
-        return [_METRICS[_family(name)][0](ranks, matches, cut(name, matches)) for name in names]
+        return [_METRICS[_family(name)][0](ranks, matches, cutoff(name, matches)) for name in names]
 
     values = {name: np.full(len(comparison.order), np.nan) for name in names}
     if not names:
         return values
-    # A rank within the cut belongs to one of that many best matches.
-    deep = [name for name in names if _family(name) not in ("recall@K", "mrr")]
-    most = comparison.matches.max(keepdims=True)
-    depth = max((int(np.minimum(most, cut(name, most))[0]) for name in deep), default=1)
+    # Only the best `cutoff` matches can rank within the cutoff, so no other ranks are needed.
+    multi_match = [name for name in names if _family(name) not in ("recall@K", "mrr")]
+    most_matches = comparison.matches.max(keepdims=True)
+    depth = max(
+        (int(np.minimum(most_matches, cutoff(name, most_matches))[0]) for name in multi_match),
+        default=1,
+    )
     with progress_bar(int(np.count_nonzero(comparison.matches)), "query", progress) as bar:
         for rows, columns in map_ranks(summarise, comparison, depth):
             for name, column in zip(names, columns, strict=True):

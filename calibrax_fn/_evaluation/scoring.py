@@ -16,23 +16,23 @@ from calibrax_fn._geometry.products import inner_products
 Queries = Real[AnyArray, "queries dim"]
 Items = Real[AnyArray, "items dim"]
 
-_AT_RIGHT_ANGLES = {"l2": 2**0.5, "l2_squared": 2.0}
+_ORTHOGONAL_DISTANCE = {"l2": 2**0.5, "l2_squared": 2.0}
 
 
 class Points(NamedTuple):
-    """Both sides, ready for `scores_between`."""
+    """The queries and the gallery, prepared for `scores_between`."""
 
     queries: Float[Array, "queries dim"]
     items: Float[Array, "items dim"]
 
 
 def check_embeddings(name: str, emb: Real[AnyArray, "rows dim"]) -> None:
-    """Refuse concrete embeddings that hold NaN or infinity, or would as JAX's floats."""
+    """Raise if embeddings hold NaN or infinity once cast to JAX's dtype. Tracers always pass."""
     if is_traced(emb):
         return
     with np.errstate(over="ignore"):
-        held = np.asarray(emb, jax.dtypes.canonicalize_dtype(emb.dtype))
-    bad = np.flatnonzero(~np.isfinite(held).all(1))
+        converted = np.asarray(emb, jax.dtypes.canonicalize_dtype(emb.dtype))
+    bad = np.flatnonzero(~np.isfinite(converted).all(1))
     if bad.size:
         raise ValueError(
             f"`{name}` holds NaN or infinity in {bad.size} of its rows, first in row {bad[0]}."
@@ -40,7 +40,7 @@ def check_embeddings(name: str, emb: Real[AnyArray, "rows dim"]) -> None:
 
 
 def check_sides(query: Queries, gallery: Items | None, distance: str) -> None:
-    """Refuse a search that has no meaning."""
+    """Raise on an unknown distance, or on embeddings that are not finite."""
     CHECKS["distance"]("distance", distance)
     check_embeddings("query", query)
     if gallery is not None:
@@ -49,7 +49,7 @@ def check_sides(query: Queries, gallery: Items | None, distance: str) -> None:
 
 @functools.partial(jax.jit, static_argnums=2)
 def as_points(query: Queries, gallery: Items | None, distance: str) -> Points:
-    """Normalised or centred, as `distance` needs. With no gallery the queries are both sides."""
+    """Normalise or centre, as `distance` needs. With no gallery, the queries are both sides."""
     points = to_points(distance, *(jnp.asarray(x) for x in (query, gallery) if x is not None))
     return Points(points[0], points[-1])
 
@@ -64,7 +64,7 @@ def scores_between(
     measure = SIMILARITY if distance == "cosine" else distance
     products = inner_products(queries, items, "highest")
     values = from_products(measure, products, queries, items, valid)
-    if distance in _AT_RIGHT_ANGLES:
-        # A zero row has no direction: its cosine to every row is 0, so it is that far from them.
-        values = jnp.where(products == 0, _AT_RIGHT_ANGLES[distance], values)
+    if distance in _ORTHOGONAL_DISTANCE:
+        # A zero vector has no direction, so it is treated as orthogonal to every other vector.
+        values = jnp.where(products == 0, _ORTHOGONAL_DISTANCE[distance], values)
     return jnp.where(valid, values if measure == SIMILARITY else -values, -jnp.inf)

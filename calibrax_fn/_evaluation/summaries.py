@@ -18,9 +18,15 @@ _confidence = options.number("between 0 and 1", lambda x: (x > 0) & (x < 1))
 
 @typechecked
 def per_class_metrics(per_query: PerQuery, query_labels: Names) -> dict[Name, dict[str, Any]]:
-    """For each label, the means of `per_query_metrics` over its queries, and how many were scored.
+    """Average per-query metrics within each class.
 
-    A class whose queries were all skipped is left out, as strangers always are.
+    Args:
+        per_query: The result of `per_query_metrics`.
+        query_labels: The label of each query.
+
+    Returns:
+        For each label, the mean of each metric and, under `queries`, the number of queries that
+        were scored. A class whose queries were all skipped is omitted, as `"unknown"` always is.
 
     >>> cfn.per_class_metrics({"map": np.array([1.0, 0.5, np.nan])}, ["cat", "cat", "dog"])
     {'cat': {'map': 0.75, 'queries': 2}}
@@ -41,11 +47,21 @@ def bootstrap_intervals(
     confidence: Scalar = 0.95,
     resamples: Size = 2000,
 ) -> dict[str, tuple[float, float]]:
-    """A percentile confidence interval for the mean of each of `per_query_metrics`.
+    """Estimate a percentile bootstrap confidence interval for the mean of each metric.
 
-    Queries are resampled, and the gallery is held fixed. Queries of one class tend to fail
-    together: to say how the result carries over to other classes, pass the labels as `clusters`,
-    and whole classes are resampled.
+    The queries are resampled, and the gallery is held fixed.
+
+    Args:
+        per_query: The result of `per_query_metrics`.
+        key: The random key for resampling.
+        clusters: An id for each query, to resample whole clusters. Queries of one class tend to
+            fail together, so pass the labels to estimate how the result generalises to other
+            classes.
+        confidence: The confidence level.
+        resamples: The number of bootstrap samples.
+
+    Returns:
+        A dict from each metric's name to its interval `(low, high)`.
 
     >>> per_query = {"map": np.linspace(0.5, 1, 100)}
     >>> low, high = cfn.bootstrap_intervals(per_query, key=jax.random.key(0))["map"]

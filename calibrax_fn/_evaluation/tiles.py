@@ -1,8 +1,8 @@
-"""A comparison cut into square tiles that stay in cache.
+"""The score matrix, divided into square tiles that fit in the CPU's cache.
 
-A pair's score does not depend on the tile it is computed in, or on which side is the query. So a
-score from one pass can be compared exactly with those of the next, and queries searched against
-each other need only one triangle of tiles.
+A pair's score does not depend on the tile that it is computed in, or on which of the two is the
+query. So scores from different passes can be compared exactly, and a search of the queries against
+each other needs only one triangle of the tiles.
 """
 
 from typing import NamedTuple
@@ -17,18 +17,18 @@ from calibrax_fn._evaluation.scoring import scores_between
 
 _TILE = 512
 # The length of a tile is a multiple of this.
-GRAIN = 32
+TILE_MULTIPLE = 32
 
 
 class Tiles(NamedTuple):
-    """One side as `(tiles, rows of a tile, ...)`. The last tile is filled up with other rows."""
+    """The queries or the gallery as `(tiles, rows per tile, ...)`, padded with the last row."""
 
     side: Side
-    real: Bool[Array, "tiles rows"]
+    not_padding: Bool[Array, "tiles rows"]
 
 
 def cut_into_tiles(comparison: Comparison) -> tuple[Tiles, Tiles, Bool[np.ndarray, "rows columns"]]:
-    """The queries, the gallery, and which tiles of their matrix can hold a positive pair."""
+    """Tile the queries and the gallery, and mark the tiles that can contain a positive pair."""
     queries = _cut(comparison.queries)
     items = queries if comparison.pairing.symmetric else _cut(comparison.items)
     a, b = (np.asarray(tiles.side.labels) for tiles in (queries, items))
@@ -37,7 +37,7 @@ def cut_into_tiles(comparison: Comparison) -> tuple[Tiles, Tiles, Bool[np.ndarra
 
 def _cut(side: Side) -> Tiles:
     count = len(side.labels)
-    size = min(_TILE, count + -count % GRAIN)
+    size = min(_TILE, count + -count % TILE_MULTIPLE)
     slots = np.arange(count + -count % size).reshape(-1, size)
     rows = np.minimum(slots, count - 1)
     return jax.device_put(
@@ -52,5 +52,5 @@ def tile_scores(
     a, b = jax.tree.map(lambda x: x[i], queries), jax.tree.map(lambda x: x[j], items)
     same = a.side.labels[:, None] == b.side.labels[None, :]
     wanted = same & (a.side.groups[:, None] != b.side.groups[None, :]) if positive else ~same
-    valid = wanted & jnp.logical_and(a.real[:, None], b.real[None, :])
+    valid = wanted & jnp.logical_and(a.not_padding[:, None], b.not_padding[None, :])
     return scores_between(a.side.points, b.side.points, valid, distance)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Integer
 
 from calibrax_fn._contract.positional import by_position
 from calibrax_fn._contract.types import AnyArray, Size, typechecked
-from calibrax_fn._evaluation.identities import Column, plain
+from calibrax_fn._evaluation.identities import Column, canonical_name
 from calibrax_fn._training.inputs.streams import Stream, stream
 from calibrax_fn.data._decoding import Transform, Warn, as_array, check_sizing, decode, warn_once
 from calibrax_fn.data._levels import PixelRange, check_pixel_range
@@ -81,7 +81,7 @@ def select(
 
 def _in_split(splits: Texts, wanted: str) -> Bool[np.ndarray, "rows"]:
     def spelling(name: str) -> str:
-        return split_spelled(name) or plain(name)
+        return split_spelled(name) or canonical_name(name)
 
     cells = list(map(str, splits))
     names = sorted(set(cells))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from calibrax_fn._contract.types import typechecked
-from calibrax_fn._evaluation.identities import plain
+from calibrax_fn._evaluation.identities import canonical_name
 from calibrax_fn.data import _delimited as delimited
 from calibrax_fn.data import _table_files as table_files
 
@@ -100,38 +100,40 @@ def frame_header(frame: Any) -> list[Any]:
 
 
 def _names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:
-    return set(map(plain, columns)).issubset(map(plain, cells))
+    return set(map(canonical_name, columns)).issubset(map(canonical_name, cells))
 
 
 def _nearest(headers: Iterable[Sequence[str]], columns: Sequence[str]) -> Sequence[str]:
     """The one that is most like the header, to show in an error."""
-    wanted = set(map(plain, columns))
+    wanted = set(map(canonical_name, columns))
     return max(
         map(delimited.trimmed, headers),
-        key=lambda cells: (len(wanted.intersection(map(plain, cells))), len(cells) > 1),
+        key=lambda cells: (len(wanted.intersection(map(canonical_name, cells))), len(cells) > 1),
         default=[],
     )
 
 
 def _places(source: object, header: Sequence[Any], columns: Sequence[str]) -> list[int]:
     """Where each column is in the header."""
-    names = [plain(str(name)) for name in header]
-    if missing := [name for name in columns if plain(name) not in names]:
+    names = [canonical_name(str(name)) for name in header]
+    if missing := [name for name in columns if canonical_name(name) not in names]:
         raise ValueError(
             f"There is no column {' or '.join(map(repr, missing))} in {source}. What is most like "
             f"a header has {list(header)!r:.300}."
         )
-    if twice := [name for name in columns if names.count(plain(name)) > 1]:
+    if twice := [name for name in columns if names.count(canonical_name(name)) > 1]:
         raise ValueError(f"There is more than one column named {twice[0]!r} in {source}.")
-    return [names.index(plain(name)) for name in columns]
+    return [names.index(canonical_name(name)) for name in columns]
 
 
 def _picked(header: list[str], places: list[int], rows: Iterable[tuple[int, list[str]]]) -> _Rows:
     """The cells at `places`. Tables that were joined end to end repeat their header."""
-    names = list(map(plain, delimited.trimmed(header)))
+    names = list(map(canonical_name, delimited.trimmed(header)))
     for number, row in rows:
         cells = delimited.trimmed(row)
-        if cells and not (plain(cells[0]) == names[0] and list(map(plain, cells)) == names):
+        if cells and not (
+            canonical_name(cells[0]) == names[0] and list(map(canonical_name, cells)) == names
+        ):
             yield number, [cells[place] if place < len(cells) else "" for place in places]
 
 

@@ -1,4 +1,4 @@
-"""Pictures of training, embeddings and decisions. Needs the `plots` extra.
+"""Plots of training, embeddings and open-set decisions. Needs the `plots` extra.
 
 Each function draws on the axes that it is given, or on a new figure, and returns the axes.
 """

@@ -1,4 +1,4 @@
-"""Axes, colours, and users' text kept as text."""
+"""Axes, colours, and drawing users' text without interpreting it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-# Told apart with any kind of colour blindness.
+# These colours stay distinguishable with any kind of colour blindness.
 RIGHT, WRONG, GREY = "#0072B2", "#D55E00", "#777777"
 
 
@@ -29,7 +29,7 @@ def grid_of_axes(axes: Any, shape: tuple[int, int], inches: tuple[float, float])
 
 
 def literal(text: Any) -> dict[str, Any]:
-    """Settings for a `Text` that shows `text` as it is: dollar signs start no formula."""
+    """Properties that make a `Text` show `text` verbatim, so dollar signs start no formula."""
     return {"text": str(text), "parse_math": False, "usetex": False}
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._decisions.gallery import Gallery
-from calibrax_fn._decisions.open_set import outcomes, rates
+from calibrax_fn._decisions.open_set import query_outcomes, rates_at
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.retrieval import retrieval_metrics
 from calibrax_fn._evaluation.scoring import Items, Queries
@@ -30,9 +30,12 @@ from calibrax_fn.plots._canvas import (
 def training_curves(
     history: Sequence[Mapping[str, Any]], metrics: Sequence[str] | None = None, *, axes: Any = None
 ) -> np.ndarray:
-    """A panel for each of `metrics` in the history of `fit`, with the best epoch marked.
+    """Plot each metric against the epoch in a panel of its own, and mark the best epoch.
 
-    By default, every metric that is a float is shown.
+    Args:
+        history: The history that `fit` returns.
+        metrics: The names to plot. By default, every metric whose value is a float.
+        axes: One axes for each metric. By default a new figure is made.
     """
     present = {k: None for entry in history for k, v in entry.items() if isinstance(v, float)}
     names = list(present) if metrics is None else [metrics] if isinstance(metrics, str) else metrics
@@ -55,23 +58,23 @@ def training_curves(
 def score_histograms(
     gallery: Gallery, query: Queries, labels: Names, *, bins: Size = 40, ax: Axes | None = None
 ) -> Axes:
-    """The queries' best scores, with the gallery's threshold.
+    """Plot histograms of the queries' best scores, and the gallery's threshold.
 
-    Positives are the queries named rightly. Negatives are those named wrongly, and those of unknown
-    classes. Each histogram shows shares of its own queries. Those whose best match is a stranger in
-    the gallery are rejected at any score, and are drawn apart.
+    There is one histogram for known queries that are classified correctly, one for those classified
+    wrongly, and one for unknown queries. Queries whose best match is a gallery item labelled
+    `"unknown"` are rejected at any score, and get a fourth. Each histogram sums to 1.
     """
-    seen, ax = outcomes(gallery, query, labels), one_axes(ax)
-    edges = np.histogram_bin_edges(seen.scores, options.size("bins", bins)).tolist()
+    outcomes, ax = query_outcomes(gallery, query, labels), one_axes(ax)
+    edges = np.histogram_bin_edges(outcomes.scores, options.size("bins", bins)).tolist()
     kinds = [
-        ("right class", seen.right, RIGHT),
-        ("wrong class", seen.named & seen.enrolled & ~seen.right, WRONG),
-        ("unknown class", seen.named & ~seen.enrolled, GREY),
-        ("matches a stranger", ~seen.named, "#E69F00"),
+        ("right class", outcomes.correct, RIGHT),
+        ("wrong class", outcomes.acceptable & outcomes.enrolled & ~outcomes.correct, WRONG),
+        ("unknown class", outcomes.acceptable & ~outcomes.enrolled, GREY),
+        ("matches a stranger", ~outcomes.acceptable, "#E69F00"),
     ]
     for name, where, colour in kinds:
         if count := where.sum():
-            shares = np.histogram(seen.scores[where], edges)[0] / count
+            shares = np.histogram(outcomes.scores[where], edges)[0] / count
             ax.stairs(shares, edges, fill=True, alpha=0.5, color=colour, label=f"{name} ({count})")
     if np.isfinite(gallery.threshold):
         ax.axvline(gallery.threshold, color="black", label=f"threshold {gallery.threshold:.3g}")
@@ -85,9 +88,11 @@ def score_histograms(
 def precision_recall(
     gallery: Gallery, query: Queries, labels: Names, *, ax: Axes | None = None
 ) -> Axes:
-    """`precision` against `known_accuracy` over all thresholds, with a dot at the gallery's."""
-    seen, ax = outcomes(gallery, query, labels), one_axes(ax)
-    curve, point = (rates(seen, t) for t in (np.unique(seen.scores), np.array([gallery.threshold])))
+    """Plot `precision` against `known_accuracy` over all thresholds, and mark the gallery's."""
+    outcomes, ax = query_outcomes(gallery, query, labels), one_axes(ax)
+    curve, point = (
+        rates_at(outcomes, t) for t in (np.unique(outcomes.scores), np.array([gallery.threshold]))
+    )
     (line,) = ax.plot(curve["known_accuracy"], curve["precision"])
     if np.isfinite(gallery.threshold):
         name = f"threshold {gallery.threshold:.3g}"
@@ -110,7 +115,10 @@ def cmc(
     ax: Axes | None = None,
     **metric_options: Any,
 ) -> Axes:
-    """The cumulative match curve, `recall@K` against K, with the options of `retrieval_metrics`."""
+    """Plot the cumulative match characteristic: `recall@K` for K from 1 to `max_rank`.
+
+    The other arguments, including `metric_options`, are those of `retrieval_metrics`.
+    """
     ranks = range(1, options.size("max_rank", max_rank) + 1)
     names = [f"recall@{k}" for k in ranks]
     sides = query, query_labels, gallery, gallery_labels

@@ -1,4 +1,4 @@
-"""Pictures of single examples: where they lie, and what their neighbours are."""
+"""Plots of individual examples: a 2-D projection, and a grid of nearest neighbours."""
 
 import textwrap
 from typing import Any
@@ -13,7 +13,7 @@ from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.positional import by_position
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._decisions.gallery import Gallery, check_fits
-from calibrax_fn._decisions.open_set import held_out
+from calibrax_fn._decisions.open_set import check_held_out
 from calibrax_fn._decisions.prediction import predict
 from calibrax_fn._evaluation.identities import (
     UNKNOWN,
@@ -50,11 +50,19 @@ def embedding(
     distance: str = "cosine",
     ax: Axes | None = None,
 ) -> Axes:
-    """The embeddings in two dimensions, coloured by class, with a legend for up to 20 classes.
+    """Plot the embeddings in two dimensions, coloured by class.
 
-    Strangers are grey crosses.
-    `"pca"` keeps the two directions of most variance. `"tsne"` shows many classes better, but its
-    distances between clusters mean little. Only the Euclidean distances heed lengths.
+    Examples labelled `"unknown"` are grey crosses. The legend lists the classes if there are at
+    most 20.
+
+    Args:
+        emb: The embeddings.
+        labels: Their labels.
+        method: `"pca"` keeps the two directions of most variance. `"tsne"` separates many classes
+            better, but the distances between its clusters mean little.
+        distance: The embeddings are normalised first, unless the distance depends on their norms,
+            as the Euclidean one does.
+        ax: Where to draw. By default a new figure is made.
     """
     options.one_of("pca", "tsne")("method", method)
     check_sides(emb, None, distance)
@@ -69,7 +77,7 @@ def embedding(
     view = tsne if method == "tsne" else PCA(2, random_state=0)
     flat = view.fit_transform(np.asarray(as_points(emb, None, distance).queries))
     classes, ax = classes_in(names), one_axes(ax)
-    # The ten strong colours first, then their pale twins.
+    # The ten strong colours first, then their pale versions.
     palette = mpl.colormaps["tab20"](np.r_[0:20:2, 1:20:2])
     codes = codes_in(classes, names, "labels")
     ax.scatter(*flat[codes >= 0].T, c=palette[codes[codes >= 0] % 20], s=12, linewidths=0)
@@ -98,13 +106,21 @@ def neighbours(
     k: Size = 5,
     axes: Any = None,
 ) -> np.ndarray:
-    """A row for each query: the query and what `predict` answers, then its `k` nearest items.
+    """Show a row for each query: the query with its prediction, then its `k` nearest items.
 
-    The answer is marked right or wrong; for a stranger, "unknown" is right. An item is marked by
-    whether it is of the query's class, but is grey and dashed if the query is rejected.
+    The prediction is marked as correct or wrong; for a query whose class is not in the gallery,
+    "unknown" is correct. Each neighbour is marked by whether it has the query's class. The
+    neighbours of a rejected query are grey and dashed.
 
-    The examples are anything with `len` and indexing that gives texts or images. An image is
-    `(height, width)`, or has 1, 3 or 4 channels first or last. Pass the few queries to look at.
+    Args:
+        gallery: The gallery to search.
+        query: The embeddings of the few queries to show.
+        labels: Their labels.
+        query_examples, gallery_examples: The text or image for each embedding, in anything that
+            supports `len` and indexing. An image is `(height, width)`, or has 1, 3 or 4 channels
+            first or last.
+        k: The number of neighbours to show.
+        axes: A grid of axes, with a row for each query. By default a new figure is made.
     """
     check_fits(gallery, "query", query)
     query_examples, gallery_examples = by_position(query_examples), by_position(gallery_examples)
@@ -117,15 +133,15 @@ def neighbours(
     shape = len(query), found.shape[1] + 1
     if not 0 < shape[0] * shape[1] <= _MOST_PANELS:
         raise ValueError(f"A grid has 1 to {_MOST_PANELS} panels, not {shape[0]} × {shape[1]}.")
-    names, enrolled = held_out(gallery, query, labels)
+    names, enrolled = check_held_out(gallery, query, labels)
     panels, classes = grid_of_axes(axes, shape, (1.7, 2.0)), np.asarray(gallery.labels)
     answers = predict(gallery, query)
     for row, name in enumerate(names):
-        right = answers.labels[row] == (name if enrolled[row] else UNKNOWN)
+        correct = answers.labels[row] == (name if enrolled[row] else UNKNOWN)
         truth = "stranger" if name == UNKNOWN else name if enrolled[row] else f"stranger: {name}"
-        answer = f"{_MARKS[right]} {'accepted' if answers.known[row] else 'rejected'}"
+        answer = f"{_MARKS[correct]} {'accepted' if answers.known[row] else 'rejected'}"
         lines = [truth, f"{answer} at {answers.scores[row]:.2f}", f"→ {answers.labels[row]}"]
-        _show(panels[row, 0], query_examples[row], lines, RIGHT if right else WRONG)
+        _show(panels[row, 0], query_examples[row], lines, RIGHT if correct else WRONG)
         for ax, score, item in zip(panels[row, 1:], scores[row], found[row].tolist(), strict=True):
             other = gallery.class_names[classes[item]]
             same, shown = (
@@ -153,7 +169,7 @@ def _show(ax: Axes, example: Any, lines: list[Name], colour: str) -> None:
 
 
 def _displayable(image: np.ndarray) -> np.ndarray:
-    """Channels last, and stretched into [0, 1] if it was normalised for a model."""
+    """Move the channels last, and rescale to [0, 1] an image that was normalised for a model."""
     if image.ndim == 3 and image.shape[-1] not in (1, 3, 4):
         image = np.moveaxis(image, 0, -1)
     if image.dtype == np.uint8:
