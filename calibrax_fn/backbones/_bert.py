@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from calibrax_fn._geometry.vectors import normalize
-from calibrax_fn.backbones._files import Files, Take, read_json, read_weights, require
+from calibrax_fn.backbones._files import ModelFiles, TakeTensor, read_json, read_weights, require
 from calibrax_fn.backbones._model import Backbone, fingerprint
-from calibrax_fn.backbones._tokenizer_files import Spec, read_tokenizer, vocabulary
-from calibrax_fn.backbones._tokens import PADDING, in_text, make_tokenize
-from calibrax_fn.backbones._transformer import Encoder, encoder_layer, layer_norm, take_affine
+from calibrax_fn.backbones._tokenizer_files import TokenizerSpec, read_tokenizer, vocabulary
+from calibrax_fn.backbones._tokens import PADDING, attention_mask, make_tokenize
+from calibrax_fn.backbones._transformer import EncoderConfig, encoder_layer, layer_norm, take_affine
 
-_LAYER = {
+_LAYER_NAMES = {
     "query": "attention.self.query",
     "key": "attention.self.key",
     "value": "attention.self.value",
@@ -23,7 +23,7 @@ _LAYER = {
     "down": "output.dense",
     "mlp_norm": "output.LayerNorm",
 }
-# Options that sentence-transformers hands on to the tokenizer, and that overrule its files.
+# Options that sentence-transformers passes to the tokenizer, where they override its files.
 _OVERRIDES = (
     "tokenizer_args",
     "processor_kwargs",
@@ -33,18 +33,21 @@ _OVERRIDES = (
 )
 
 
-def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> Backbone:
-    """The backbone in a sentence-transformers repository."""
+def load_bert(files: ModelFiles, config: dict[str, Any], max_length: int | None) -> Backbone:
+    """Load the backbone from a sentence-transformers repository."""
     require(files, config, hidden_act=["gelu"], position_embedding_type=["absolute"])
     require(files, config, is_decoder=[False], pad_token_id=[PADDING])
     modules = _checked_modules(files)
-    length = _length(files, config["max_position_embeddings"], max_length)
+    length = _max_length(files, config["max_position_embeddings"], max_length)
     spec = read_tokenizer(files, config, length)
     tokenize = make_tokenize(spec)
 
-    def arrange(take: Take) -> PyTree:
-        def layer(at: str) -> PyTree:
-            return {ours: take_affine(take, f"{at}.{theirs}") for ours, theirs in _LAYER.items()}
+    def arrange(take: TakeTensor) -> PyTree:
+        def layer(prefix: str) -> PyTree:
+            return {
+                ours: take_affine(take, f"{prefix}.{theirs}")
+                for ours, theirs in _LAYER_NAMES.items()
+            }
 
         return {
             "words": take("embeddings.word_embeddings.weight"),
@@ -54,7 +57,9 @@ def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> B
             "layers": [layer(f"encoder.layer.{n}") for n in range(config["num_hidden_layers"])],
         }
 
-    encoder = Encoder(config["num_attention_heads"], config["layer_norm_eps"], norm_first=False)
+    encoder = EncoderConfig(
+        config["num_attention_heads"], config["layer_norm_eps"], norm_first=False
+    )
     return Backbone(
         weights=read_weights(files, arrange, unused=r"^pooler\.|\.position_ids$"),
         statistics=None,
@@ -65,7 +70,7 @@ def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> B
         image_size=None,
         max_length=length,
         fingerprint=fingerprint(
-            tokenizer=_essence(spec),
+            tokenizer=_fingerprinted_settings(spec),
             empty=tokenize([""]).tolist(),
             unit_length="Normalize" in modules,
             heads=encoder.heads,
@@ -74,8 +79,11 @@ def load_bert(files: Files, config: dict[str, Any], max_length: int | None) -> B
     )
 
 
-def _essence(spec: Spec) -> dict[str, Any]:
-    """What decides the ids of a text, less its length and what depends on who saved the file."""
+def _fingerprinted_settings(spec: TokenizerSpec) -> dict[str, Any]:
+    """The settings that determine a text's token ids, for the backbone's fingerprint.
+
+    The maximum length is left out, and so is anything that depends on which program saved the file.
+    """
     normalizer = spec.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer" and normalizer.get("strip_accents") is None:
         normalizer = normalizer | {"strip_accents": normalizer["lowercase"]}
@@ -89,8 +97,8 @@ def _essence(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _checked_modules(files: Files) -> list[str]:
-    """The steps from text to embedding, which must be the encoder, a mean and perhaps a norm."""
+def _checked_modules(files: ModelFiles) -> list[str]:
+    """The model's modules, which must be the encoder, mean pooling and an optional L2 norm."""
     steps = read_json(files, "modules.json", optional=True)
     modules, pooled = [step["type"].split(".")[-1] for step in steps], ["Transformer", "Pooling"]
     require(files, {"modules.json": modules}, **{"modules.json": [pooled, [*pooled, "Normalize"]]})
@@ -103,29 +111,31 @@ def _checked_modules(files: Files) -> list[str]:
     return modules
 
 
-def _length(files: Files, positions: int, asked: int | None) -> int:
-    """How many tokens a text is cut to."""
-    if asked is not None and asked > positions:
-        raise ValueError(f"`max_length` is {asked}, but {files.name} has {positions} positions.")
+def _max_length(files: ModelFiles, positions: int, requested: int | None) -> int:
+    """The number of tokens that a text is truncated to."""
+    if requested is not None and requested > positions:
+        raise ValueError(
+            f"`max_length` is {requested}, but {files.name} has {positions} positions."
+        )
     text = read_json(files, "sentence_bert_config.json", optional=True)
     require(files, text, do_lower_case=[False], transformer_task=["feature-extraction"])
     require(files, text, **{name: [{}, None] for name in _OVERRIDES})
-    most = read_json(files, "tokenizer_config.json", optional=True).get("model_max_length")
-    return asked or min(text.get("max_seq_length") or most or positions, positions)
+    limit = read_json(files, "tokenizer_config.json", optional=True).get("model_max_length")
+    return requested or min(text.get("max_seq_length") or limit or positions, positions)
 
 
 def _forward(
-    net: Backbone, ids: Array, *, encoder: Encoder, unit_length: bool
+    net: Backbone, ids: Array, *, encoder: EncoderConfig, unit_length: bool
 ) -> Float[Array, "batch dim"]:
-    weights, most = net.weights, len(net.weights["positions"])
-    if ids.ndim != 2 or ids.shape[1] > most or not jnp.issubdtype(ids.dtype, jnp.integer):
+    weights, limit = net.weights, len(net.weights["positions"])
+    if ids.ndim != 2 or ids.shape[1] > limit or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(
-            f"Token ids must be `(batch, at most {most})` integers, but got {ids.dtype} of shape "
+            f"Token ids must be `(batch, at most {limit})` integers, but got {ids.dtype} of shape "
             f"{ids.shape}. The backbone's `preprocess` makes them."
         )
-    mask = jnp.asarray(in_text(ids))
+    mask = jnp.asarray(attention_mask(ids))
     # An id outside the vocabulary gives NaN.
-    x = weights["words"].at[ids].get(mode="fill", wrap_negative_indices=False)
+    x = weights["words"].prefix[ids].get(mode="fill", wrap_negative_indices=False)
     x += (weights["positions"][: ids.shape[1]] + weights["segments"][:1])[None]
     x = layer_norm(x, weights["norm"], encoder.epsilon)
     for layer in weights["layers"]:

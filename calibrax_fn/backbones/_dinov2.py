@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from calibrax_fn.backbones._files import Files, Take, read_json, read_weights, require
+from calibrax_fn.backbones._files import ModelFiles, TakeTensor, read_json, read_weights, require
 from calibrax_fn.backbones._model import Backbone, fingerprint
-from calibrax_fn.backbones._pixels import central_square, normalised
+from calibrax_fn.backbones._pixels import normalize_batch, resize_and_crop
 from calibrax_fn.backbones._transformer import (
-    Encoder,
+    EncoderConfig,
     dense,
     encoder_layer,
     layer_norm,
     take_affine,
 )
 
-_LAYER = {
+_LAYER_NAMES = {
     "attention_norm": "norm1",
     "query": "attention.attention.query",
     "key": "attention.attention.key",
@@ -31,26 +31,27 @@ _LAYER = {
 }
 
 
-def load_dinov2(files: Files, config: dict[str, Any], image_size: int | None) -> Backbone:
-    """The backbone in a transformers repository."""
+def load_dinov2(files: ModelFiles, config: dict[str, Any], image_size: int | None) -> Backbone:
+    """Load the backbone from a transformers repository."""
     require(files, config, hidden_act=["gelu"], use_swiglu_ffn=[False], qkv_bias=[True])
     require(files, config, num_channels=[3], num_register_tokens=[0])
-    photo = read_json(files, "preprocessor_config.json")
-    crop, shorter = photo["crop_size"]["height"], photo["size"].get("shortest_edge", 0)
+    processor = read_json(files, "preprocessor_config.json")
+    crop, shorter = processor["crop_size"]["height"], processor["size"].get("shortest_edge", 0)
     steps = {f"do_{step}": [True] for step in ("resize", "center_crop", "rescale", "normalize")}
-    require(files, photo, **steps, rescale_factor=[1 / 255])
-    require(files, photo, size=[{"shortest_edge": max(shorter, crop)}])
-    require(files, photo, crop_size=[{"height": crop, "width": crop}])
+    require(files, processor, **steps, rescale_factor=[1 / 255])
+    require(files, processor, size=[{"shortest_edge": max(shorter, crop)}])
+    require(files, processor, crop_size=[{"height": crop, "width": crop}])
     size, patch, dim = image_size or crop, config["patch_size"], config["hidden_size"]
     _check_sides(patch, size, size)
 
-    def arrange(take: Take) -> PyTree:
-        def layer(at: str) -> PyTree:
+    def arrange(take: TakeTensor) -> PyTree:
+        def layer(prefix: str) -> PyTree:
             return {
-                ours: take_affine(take, f"{at}.{theirs}") for ours, theirs in _LAYER.items()
+                ours: take_affine(take, f"{prefix}.{theirs}")
+                for ours, theirs in _LAYER_NAMES.items()
             } | {
-                "attention_scale": take(f"{at}.layer_scale1.lambda1"),
-                "mlp_scale": take(f"{at}.layer_scale2.lambda1"),
+                "attention_scale": take(f"{prefix}.layer_scale1.lambda1"),
+                "mlp_scale": take(f"{prefix}.layer_scale2.lambda1"),
             }
 
         patches = take_affine(take, "embeddings.patch_embeddings.projection")
@@ -67,16 +68,16 @@ def load_dinov2(files: Files, config: dict[str, Any], image_size: int | None) ->
         statistics=None,
         forward=eqx.Partial(
             _forward,
-            encoder=Encoder(config["num_attention_heads"], config["layer_norm_eps"], True),
+            encoder=EncoderConfig(config["num_attention_heads"], config["layer_norm_eps"], True),
             patch=patch,
-            mean=tuple(photo["image_mean"]),
-            std=tuple(photo["image_std"]),
+            mean=tuple(processor["image_mean"]),
+            std=tuple(processor["image_std"]),
         ),
         preprocess=eqx.Partial(
-            central_square,
+            resize_and_crop,
             shorter=shorter * size // crop,
             size=size,
-            resample=photo["resample"],
+            resample=processor["resample"],
             rounding=math.floor,
         ),
         takes="photos",
@@ -84,10 +85,10 @@ def load_dinov2(files: Files, config: dict[str, Any], image_size: int | None) ->
         image_size=size,
         max_length=None,
         fingerprint=fingerprint(
-            mean=photo["image_mean"],
-            std=photo["image_std"],
+            mean=processor["image_mean"],
+            std=processor["image_std"],
             crop=crop / shorter,
-            resample=photo["resample"],
+            resample=processor["resample"],
             heads=config["num_attention_heads"],
             epsilon=config["layer_norm_eps"],
         ),
@@ -106,13 +107,13 @@ def _forward(
     net: Backbone,
     pixels: Array,
     *,
-    encoder: Encoder,
+    encoder: EncoderConfig,
     patch: int,
     mean: tuple[float, ...],
     std: tuple[float, ...],
 ) -> Float[Array, "batch dim"]:
     weights = net.weights
-    x = normalised(pixels, mean, std, weights["positions"].dtype)
+    x = normalize_batch(pixels, mean, std, weights["positions"].dtype)
     batch, height, width, _ = x.shape
     _check_sides(patch, height, width)
     rows, columns = height // patch, width // patch
@@ -128,7 +129,7 @@ def _forward(
 
 
 def _positions(table: Array, rows: int, columns: int) -> Float[Array, "1 tokens dim"]:
-    """The class token's position, and the square grid of the others stretched to this size."""
+    """The position embeddings: the class token's, then the patches' interpolated to this grid."""
     side, dim = math.isqrt(table.shape[1] - 1), table.shape[2]
     grid, cubic = table[0, 1:].reshape(side, side, dim), jax.image.ResizeMethod.CUBIC_PYTORCH
     grid = jax.image.resize(grid, (rows, columns, dim), cubic, antialias=False)

@@ -1,4 +1,4 @@
-"""Embedding photos and texts as they come, in few compiled programs and with little padding."""
+"""Embedding raw photos and texts, with few compilations and little padding."""
 
 import functools
 import os
@@ -17,21 +17,21 @@ from calibrax_fn._contract.progress import progress_bar
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._training.inputs.streams import Stream, load, stream
 from calibrax_fn._training.state import TrainState, get_model, get_model_state
-from calibrax_fn.backbones._model import Backbone, apply, parts
-from calibrax_fn.backbones._tokens import PADDING, in_text
+from calibrax_fn.backbones._model import Backbone, apply, split_model
+from calibrax_fn.backbones._tokens import PADDING, attention_mask
 from calibrax_fn.data import Photos, photo_stream
 from calibrax_fn.data._columns import as_list
 from calibrax_fn.data._decoding import decode, warn_once
 from calibrax_fn.data._levels import PixelRange, check_pixel_range
 from calibrax_fn.data._pixels import in_unit_range
 
-# A batch of texts has this many tokens in place of each photo.
-_TOKENS = 64
+# `batch_size` counts photos. A batch of texts holds this many tokens for each.
+_TOKENS_PER_PHOTO = 64
 _SORTED_AT_ONCE = 16_384
 
 
 class _Batch(NamedTuple):
-    """Which inputs it holds, how to get them, and how many rows they are padded to."""
+    """The indices of a batch's inputs, a function that reads them, and its padded size."""
 
     rows: Integer[np.ndarray, "rows"]
     read: Callable[[], np.ndarray]
@@ -48,17 +48,21 @@ def features(
     batch_size: Size = 8,
     progress: bool = True,
 ) -> Float[Array, "inputs dim"]:
-    """The embeddings of photos or texts, preprocessing included.
+    """Preprocess photos or texts, and embed them with a backbone.
 
     Args:
-        model: A backbone, alone or with a head. Or the `TrainState` of such a model.
-        inputs: Texts. Or `data.Photos`, paths of photos, Pillow images, or a stream of pixels. A
-            column of a data frame is read in the order of its rows.
-        model_state: The head's state, such as its BatchNorm statistics. A `TrainState` has its own.
-        pixel_range: For files with more than 8 bits a sample, as in `data.open_photo`.
-        batch_size: Photos at a time on each core. A batch of texts has 64 tokens for each. The
-            default keeps a CPU's work in its cache; an accelerator can take far more.
-        progress: Shows a bar if it takes long.
+        model: A backbone, alone or with a head, or the `TrainState` of such a model.
+        inputs: For a text model, the texts. For an image model, `data.Photos`, paths, Pillow images
+            or a stream of pixels. A data frame's column is read in row order.
+        model_state: The head's state, such as its BatchNorm statistics. By default, that of the
+            `TrainState`.
+        pixel_range: For files with more than 8 bits per channel, as in `data.open_photo`.
+        batch_size: The number of photos that each core embeds at a time. A batch of texts holds `64
+            * batch_size` tokens. The default fits a CPU's cache; raise it on an accelerator.
+        progress: Whether to show a progress bar during a long computation.
+
+    Returns:
+        One embedding for each input, in the order of `inputs`.
 
     >>> backbone = backbones.load("sentence-transformers/all-MiniLM-L6-v2")
     >>> emb = backbones.features(backbone, ["My card is lost", "I can't find my card", "Play jazz"])
@@ -69,12 +73,12 @@ def features(
     if isinstance(model, TrainState):
         model_state = get_model_state(model) if model_state is None else model_state
         run, model = model.apply, get_model(model)
-    backbone, size = parts(model)[0], options.size("batch_size", batch_size)
+    backbone, size = split_model(model)[0], options.size("batch_size", batch_size)
     if pixel_range is not None and (backbone.takes == "texts" or isinstance(inputs, Stream)):
         raise ValueError("`pixel_range` is for files of photos. Give a stream's to `photo_stream`.")
     if backbone.takes == "texts":
         ids = backbone.preprocess(inputs)
-        count, batches = len(ids), _text_batches(backbone, ids, size * _TOKENS)
+        count, batches = len(ids), _text_batches(backbone, ids, size * _TOKENS_PER_PHOTO)
     else:
         pixels = _as_stream(backbone, inputs, check_pixel_range(pixel_range))
         count, batches = pixels.size, _photo_batches(pixels, size)
@@ -82,8 +86,8 @@ def features(
         raise ValueError(f"`inputs` holds no {backbone.takes}.")
 
     def work(batch: _Batch) -> tuple[np.ndarray, np.ndarray]:
-        filled = np.minimum(np.arange(batch.size), len(batch.rows) - 1)
-        emb = _embed(run, model, model_state, batch.read()[filled])
+        padded_rows = np.minimum(np.arange(batch.size), len(batch.rows) - 1)
+        emb = _embed(run, model, model_state, batch.read()[padded_rows])
         return batch.rows, np.asarray(emb)[: len(batch.rows)]
 
     done = []
@@ -117,13 +121,13 @@ def _as_stream(backbone: Backbone, photos: Any, pixel_range: PixelRange | None) 
 
 
 def _read_pixels(pixels: Stream, rows: Integer[np.ndarray, "rows"]) -> np.ndarray:
-    """The pixels, checked here: once compiled, floats on another scale can only turn into NaN."""
+    """Read a batch and check its scale here, since compiled code could only return NaN."""
     batch = load(pixels, rows)
     return in_unit_range(batch) if batch.dtype.kind == "f" else batch
 
 
-def _photo_batches(pixels: Stream, most: int) -> Iterator[_Batch]:
-    size = _batch_size(pixels.size, most)
+def _photo_batches(pixels: Stream, max_size: int) -> Iterator[_Batch]:
+    size = _batch_size(pixels.size, max_size)
     for start in range(0, pixels.size, size):
         rows = np.arange(start, min(start + size, pixels.size))
         yield _Batch(rows, functools.partial(_read_pixels, pixels, rows), size)
@@ -132,28 +136,32 @@ def _photo_batches(pixels: Stream, most: int) -> Iterator[_Batch]:
 def _text_batches(
     backbone: Backbone, texts: Integer[np.ndarray, "texts length"], tokens: int
 ) -> Iterator[_Batch]:
-    """Texts of like length together, the longest first."""
+    """Batches of texts of similar length, longest first."""
     for start in range(0, len(texts), _SORTED_AT_ONCE):
         ids = texts[start : start + _SORTED_AT_ONCE]
-        lengths = in_text(ids).sum(1)
-        waiting = np.argsort(-lengths, stable=True)
-        while len(waiting):
-            width = min(_width(int(lengths[waiting[0]])), len(backbone.weights["positions"]))
+        lengths = attention_mask(ids).sum(1)
+        remaining = np.argsort(-lengths, stable=True)
+        while len(remaining):
+            width = min(
+                _padded_length(int(lengths[remaining[0]])), len(backbone.weights["positions"])
+            )
             size = _batch_size(len(texts), max(tokens // width, 1))
-            rows, waiting = waiting[:size], waiting[size:]
-            yield _Batch(start + rows, functools.partial(_cut, ids[rows], width), size)
+            rows, remaining = remaining[:size], remaining[size:]
+            yield _Batch(start + rows, functools.partial(_pad_or_truncate, ids[rows], width), size)
 
 
-def _batch_size(count: int, most: int) -> int:
-    """`most`, or for a few inputs a power of two, so that calls of any size share programs."""
-    return min(most, 1 << (count - 1).bit_length())
+def _batch_size(count: int, max_size: int) -> int:
+    """`max_size` or, for fewer inputs, a power of two, so that few shapes are compiled."""
+    return min(max_size, 1 << (count - 1).bit_length())
 
 
-def _width(length: int) -> int:
-    """The next of 8, 12, 16, 24, 32, 48, 64, and then of the powers of two: long texts are few."""
+def _padded_length(length: int) -> int:
+    """Round up to 8, 12, 16, 24, 32, 48 or 64, then to powers of two, as long texts are rare."""
     power = max(8, 1 << (length - 1).bit_length())
     return power * 3 // 4 if 8 < length <= power * 3 // 4 <= 48 else power
 
 
-def _cut(ids: Integer[np.ndarray, "rows length"], width: int) -> Integer[np.ndarray, "rows width"]:
+def _pad_or_truncate(
+    ids: Integer[np.ndarray, "rows length"], width: int
+) -> Integer[np.ndarray, "rows width"]:
     return np.pad(ids, ((0, 0), (0, width)), constant_values=PADDING)[:, :width]

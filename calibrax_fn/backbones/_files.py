@@ -1,4 +1,4 @@
-"""A model's files, on the Hugging Face Hub or in a folder, and refusing what we cannot run."""
+"""Reading a model's files from the Hugging Face Hub or a folder, and checking its settings."""
 
 import json
 import os
@@ -14,33 +14,33 @@ import safetensors.numpy
 from huggingface_hub.errors import RepositoryNotFoundError
 from jaxtyping import PyTree
 
-Take: TypeAlias = Callable[[str], np.ndarray]
+TakeTensor: TypeAlias = Callable[[str], np.ndarray]
 
 _WEIGHTS = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-class Files(NamedTuple):
-    """The folder with a model's JSON files. From the Hub, the weights follow once those pass."""
+class ModelFiles(NamedTuple):
+    """The folder with a model's JSON files. Hub weights are fetched only after those are checked."""
 
     name: str
     folder: Path
     on_hub: bool
 
 
-def locate(source: str | os.PathLike[str], revision: str | None) -> Files:
+def locate(source: str | os.PathLike[str], revision: str | None) -> ModelFiles:
     """The folder `source` if there is one, or else the Hub's model of that name."""
     name, folder = os.fspath(source), Path(source).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise ValueError(f"`revision` is for models on the Hub, but {name} is a folder.")
-        return Files(name, folder, on_hub=False)
+        return ModelFiles(name, folder, on_hub=False)
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(name):
         raise FileNotFoundError(
             f"{name} is neither a folder nor a name on the Hub, such as timm/resnet18.a1_in1k."
         )
     try:
-        return Files(name, _download(name, revision, "*.json"), on_hub=True)
+        return ModelFiles(name, _download(name, revision, "*.json"), on_hub=True)
     except RepositoryNotFoundError as error:
         raise FileNotFoundError(
             f"{name} is neither a folder nor a model on the Hub that you have access to."
@@ -51,13 +51,13 @@ def _download(name: str, revision: str | None, pattern: str) -> Path:
     return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=pattern))
 
 
-def _path(files: Files, file: str) -> Path:
+def _path(files: ModelFiles, file: str) -> Path:
     if not (files.folder / file).is_file():
         raise FileNotFoundError(f"{files.name} has no {file}, which a backbone of its kind needs.")
     return files.folder / file
 
 
-def read_json(files: Files, file: str, *, optional: bool = False) -> Any:
+def read_json(files: ModelFiles, file: str, *, optional: bool = False) -> Any:
     """The content of a JSON file. An optional one that is absent reads as `{}`."""
     if optional and not (files.folder / file).exists():
         return {}
@@ -67,8 +67,8 @@ def read_json(files: Files, file: str, *, optional: bool = False) -> Any:
         raise ValueError(f"The {file} of {files.name} is damaged: {error}") from error
 
 
-def require(files: Files, config: Mapping[str, Any], **supported: list[Any]) -> None:
-    """Refuse a setting that has none of its supported values. One that is absent passes."""
+def require(files: ModelFiles, config: Mapping[str, Any], **supported: list[Any]) -> None:
+    """Raise if a setting has none of its supported values. An absent setting is accepted."""
     for setting, values in supported.items():
         if setting in config and config[setting] not in values:
             raise ValueError(
@@ -77,10 +77,13 @@ def require(files: Files, config: Mapping[str, Any], **supported: list[Any]) -> 
             )
 
 
-def read_weights(files: Files, arrange: Callable[[Take], PyTree], *, unused: str) -> PyTree:
-    """The pytree that `arrange` makes of the tensors that it takes by name, in float32.
+def read_weights(
+    files: ModelFiles, arrange: Callable[[TakeTensor], PyTree], *, unused: str
+) -> PyTree:
+    """Read the weights as float32, into the pytree that `arrange` builds by taking them by name.
 
-    Any other tensor must match the pattern `unused`: it could belong to a layer that we would skip.
+    Every tensor that is not taken must match the pattern `unused`. Otherwise it could belong to a
+    layer that this implementation would silently skip.
     """
     if files.on_hub:
         # A snapshot's folder is named for its commit, so the weights fit the JSON files.

@@ -1,4 +1,4 @@
-"""Telling which architecture a model has."""
+"""Loading a backbone, with the loader that its architecture needs."""
 
 import os
 
@@ -21,16 +21,16 @@ def load(
     max_length: Size | None = None,
     revision: str | None = None,
 ) -> Backbone:
-    """A timm ResNet, a DINOv2 or a sentence-transformers BERT, with its own preprocessing.
+    """Load a pretrained timm ResNet, DINOv2 or sentence-transformers BERT, with its preprocessing.
 
-    Any other architecture, or a variant that would compute something else, raises `ValueError`
-    before its weights are downloaded.
+    Any other architecture, or a variant that this implementation would compute differently, raises
+    `ValueError` before its weights are downloaded.
 
     Args:
-        source: A name on the Hugging Face Hub, or a folder with that repository's files.
-        image_size: For photos: the side of the square that `preprocess` returns.
-        max_length: For texts: `preprocess` cuts them to this many tokens.
-        revision: The Hub's branch, tag or commit.
+        source: A model's name on the Hugging Face Hub, or a folder with that repository's files.
+        image_size: For image models, the side of the square that `preprocess` returns.
+        max_length: For text models, the number of tokens that `preprocess` truncates to.
+        revision: A branch, tag or commit on the Hub.
 
     >>> backbone = backbones.load("sentence-transformers/all-MiniLM-L6-v2")
     >>> backbone.dim, backbone.preprocess(["Hello", "Hello again"]).tolist()
@@ -42,7 +42,7 @@ def load(
     }
     files = locate(source, revision)
     config = read_json(files, "config.json")
-    # timm names it in one way, and transformers in the other.
+    # timm uses the first key, and transformers the second.
     architecture = config.get("architecture", config.get("model_type"))
     require(files, {"architecture": architecture}, architecture=list(_LOADERS))
     size = sizes.pop("max_length" if architecture == "bert" else "image_size")

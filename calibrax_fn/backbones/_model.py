@@ -1,4 +1,4 @@
-"""A backbone as data, and running it with or without a head."""
+"""The `Backbone` pytree, and running it with or without a head."""
 
 import hashlib
 import json
@@ -21,17 +21,17 @@ class Backbone(eqx.Module):
     """A pretrained network. Made by `load`, and run by `features` or `apply`.
 
     Attributes:
-        weights: What fine-tuning changes. `weights["layers"]` lists the blocks, first to last.
-        preprocess: From an RGB Pillow image to `(height, width, 3)` uint8 pixels, or from a list
-            of texts to `(texts, length)` token ids.
+        weights: The trainable parameters. `weights["layers"]` lists the blocks, first to last.
+        preprocess: Converts an RGB Pillow image to `(height, width, 3)` uint8 pixels, or a list of
+            texts to `(texts, length)` token ids.
         takes: `"photos"` or `"texts"`.
-        dim: The size of an embedding.
+        dim: The dimension of an embedding.
         image_size: The side of the square that `preprocess` returns, or `None` for texts.
-        max_length: The tokens that `preprocess` cuts a text to, or `None` for photos.
-        fingerprint: A digest of what else shapes the embedding and is no weight, such as the
-            vocabulary, the pixels' mean or the pooling. A checkpoint only loads into a backbone
-            with the same `image_size`, `max_length` and `fingerprint`.
-        statistics: What fine-tuning never changes: BatchNorm's means and variances, or `None`.
+        max_length: The number of tokens that `preprocess` truncates to, or `None` for photos.
+        fingerprint: A hash of the other settings that affect the embedding, such as the vocabulary,
+            the pixel normalisation and the pooling. A checkpoint loads only into a backbone with
+            the same `image_size`, `max_length` and `fingerprint`.
+        statistics: BatchNorm's pretrained means and variances, or `None`. They are never trained.
     """
 
     weights: dict[str, Any]
@@ -46,8 +46,8 @@ class Backbone(eqx.Module):
 
 
 def fingerprint(**settings: Any) -> str:
-    """A digest of JSON values. Checkpoints hold it, so what goes into it must never change."""
-    # Programs write the same mean with the digits of single or of double precision.
+    """Hash JSON values. Checkpoints store the result, so its inputs must never change."""
+    # Rounded, because the same value may have been saved in single or in double precision.
     rounded = json.loads(
         json.dumps(settings), parse_float=lambda text: f"{float(text):.6g}", parse_int=str
     )
@@ -56,17 +56,25 @@ def fingerprint(**settings: Any) -> str:
 
 @typechecked
 def with_head(backbone: Any, dim: Size, *, key: Key) -> dict[str, Any]:
-    """`{"backbone": backbone, "head": a new linear layer to dim}`. The backbone may be frozen.
+    """Add a new linear head to a backbone.
+
+    Args:
+        backbone: A backbone from `load`, which may be frozen.
+        dim: The head's output dimension.
+        key: The random key that initialises the head.
+
+    Returns:
+        The model `{"backbone": backbone, "head": head}`.
 
     >>> backbone = backbones.load("timm/resnet18.a1_in1k")
     >>> model = backbones.with_head(cfn.freeze(backbone), 128, key=jax.random.key(0))
     >>> model["head"].weight.shape
     (128, 512)
     """
-    plain, head = parts(backbone)
+    network, head = split_model(backbone)
     if head is not None:
         raise ValueError("This model has a head already.")
-    head = eqx.nn.Linear(plain.dim, options.size("dim", dim), key=jnp.asarray(key))
+    head = eqx.nn.Linear(network.dim, options.size("dim", dim), key=jnp.asarray(key))
     return {"backbone": backbone, "head": head}
 
 
@@ -79,22 +87,27 @@ def apply(
     *,
     inference: bool,
 ) -> tuple[Float[Array, "batch dim"], Any]:
-    """The `apply` to give `init_train_state` and `load_model`.
+    """Run a model that has a backbone. Pass it as `apply` to `init_train_state` and `load_model`.
 
-    The backbone computes the same in training as in inference: it has no dropout, and BatchNorm
-    uses the pretrained statistics.
+    The backbone behaves the same in training as in inference: it has no dropout, and BatchNorm uses
+    the pretrained statistics.
 
     Args:
-        model: A backbone, or `{"backbone": ..., "head": ...}` with any Equinox module for a head.
+        model: A backbone, or `{"backbone": ..., "head": ...}` with any Equinox module as the head.
         model_state: The head's state, if it has any.
-        batch: Token ids, or `(batch, height, width, 3)` pixels: uint8, or floats from 0 to 1.
+        batch: Token ids, or `(batch, height, width, 3)` pixels as uint8 or floats in [0, 1].
+        key: The random key for the head.
+        inference: Whether to run the head in inference mode.
+
+    Returns:
+        The embeddings and the new `model_state`.
 
     >>> backbone, key = backbones.load("timm/resnet18.a1_in1k"), jax.random.key(0)
     >>> state = cfn.init_train_state(backbone, None, optax.sgd(1), key=key, apply=backbones.apply)
     >>> cfn.embed(state, np.zeros((2, 64, 64, 3), np.uint8)).shape
     (2, 512)
     """
-    backbone, head = parts(model)
+    backbone, head = split_model(model)
     if model_state is None and needs_state(head):
         raise ValueError(
             "The head has layers with state, such as BatchNorm, but its state is missing. Build it "
@@ -112,8 +125,8 @@ def _forward(backbone: Backbone, batch: Array) -> Array:
     return backbone.forward(backbone, batch)
 
 
-def parts(model: Any) -> tuple[Backbone, Any]:
-    """The backbone of a model and its head, or `None`, without their `freeze` marks."""
+def split_model(model: Any) -> tuple[Backbone, Any]:
+    """A model's backbone and its head (or `None`), without their `freeze` wrappers."""
     match unfreeze(model):
         case Backbone() as backbone:
             return backbone, None

@@ -1,4 +1,4 @@
-"""From a photo to pixels on the host, and from pixels to a network's input on the device."""
+"""Image preprocessing: resizing and cropping on the host, and normalising on the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,37 +10,39 @@ from PIL import Image
 
 from calibrax_fn.data import normalize_images
 
-_MOST_ELONGATED = 32
+_MAX_ASPECT_RATIO = 32
 
 
-def central_square(
+def resize_and_crop(
     photo: Any, *, shorter: int, size: int, resample: int, rounding: Callable[[float], int]
 ) -> UInt8[np.ndarray, "size size 3"]:
-    """The middle of the photo, once its shorter side is scaled to `shorter`.
+    """Resize the photo's shorter side to `shorter`, and crop the central square of side `size`.
 
-    `rounding` places a crop that falls between two pixels, on which the libraries disagree.
+    `rounding` places a crop that falls between two pixels, because timm and transformers differ.
     """
     if not isinstance(photo, Image.Image) or photo.mode != "RGB":
         raise TypeError(
             f"A photo must be an RGB Pillow image, as from `data.open_photo`, not {photo!r:.70}."
         )
 
-    def middle(photo: Image.Image, width: int, height: int) -> Image.Image:
+    def centre_crop(photo: Image.Image, width: int, height: int) -> Image.Image:
         left, top = rounding((photo.width - width) / 2), rounding((photo.height - height) / 2)
         return photo.crop((left, top, left + width, top + height))
 
-    least = min(photo.size)
-    if max(photo.size) > _MOST_ELONGATED * least:
-        # Scaling up all of a sliver could take gigabytes.
-        photo = middle(photo, *(min(side, _MOST_ELONGATED * least) for side in photo.size))
-    scaled = shorter * photo.width // least, shorter * photo.height // least
-    return np.asarray(middle(photo.resize(scaled, resample), size, size))
+    short_side = min(photo.size)
+    if max(photo.size) > _MAX_ASPECT_RATIO * short_side:
+        # Cropped first, because enlarging all of a very thin photo could take gigabytes.
+        photo = centre_crop(
+            photo, *(min(side, _MAX_ASPECT_RATIO * short_side) for side in photo.size)
+        )
+    scaled = shorter * photo.width // short_side, shorter * photo.height // short_side
+    return np.asarray(centre_crop(photo.resize(scaled, resample), size, size))
 
 
-def normalised(
+def normalize_batch(
     pixels: Array, mean: tuple[float, ...], std: tuple[float, ...], dtype: Any
 ) -> Float[Array, "batch height width 3"]:
-    """`normalize_images` of a batch of photos, in the dtype of the weights."""
+    """Apply `normalize_images` to a batch, and cast it to the dtype of the weights."""
     floating = jnp.issubdtype(pixels.dtype, jnp.floating)
     if pixels.ndim != 4 or pixels.shape[-1] != 3 or not (floating or pixels.dtype == jnp.uint8):
         raise ValueError(

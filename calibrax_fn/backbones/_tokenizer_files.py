@@ -1,15 +1,16 @@
-"""The tokenizer that sentence-transformers would build from a model's files.
+"""Reconstructing the tokenizer that sentence-transformers would build from a model's files.
 
-That is not always the one in `tokenizer.json`. For a class that it knows, transformers takes
-little but the vocabulary from there, and the rest from `tokenizer_config.json` and its defaults.
+That is not always the one in `tokenizer.json`. For a tokenizer class that it knows, transformers
+takes little more than the vocabulary from that file. The other settings come from
+`tokenizer_config.json` and the class's defaults.
 """
 
 from typing import Any, TypeAlias
 
-from calibrax_fn.backbones._files import Files, read_json, require
+from calibrax_fn.backbones._files import ModelFiles, read_json, require
 
 # The content of a `tokenizer.json`.
-Spec: TypeAlias = dict[str, Any]
+TokenizerSpec: TypeAlias = dict[str, Any]
 
 _BERT = ["BertTokenizer", "BertTokenizerFast"]
 _AS_SAVED = ["PreTrainedTokenizerFast", "TokenizersBackend"]
@@ -18,8 +19,10 @@ _ROLES = ("pad", "unk", "cls", "sep", "mask")
 _FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 
 
-def read_tokenizer(files: Files, model_config: dict[str, Any], max_length: int) -> Spec:
-    """The tokenizer, which cuts texts to `max_length` tokens and does not pad."""
+def read_tokenizer(
+    files: ModelFiles, model_config: dict[str, Any], max_length: int
+) -> TokenizerSpec:
+    """The spec of a tokenizer that truncates to `max_length` tokens and does not pad."""
     spec = read_json(files, "tokenizer.json")
     config = read_json(files, "tokenizer_config.json", optional=True)
     kind = config.get("tokenizer_class") or model_config.get("tokenizer_class") or _BERT[0]
@@ -28,7 +31,7 @@ def read_tokenizer(files: Files, model_config: dict[str, Any], max_length: int) 
         saved = (spec.get(step) or {}).get("direction", "right")
         return config.get(f"{step}_side", saved).lower()
 
-    # Padding on the left moves BERT's positions, so that an embedding depends on its batch.
+    # Left padding would shift BERT's positions, and make an embedding depend on its batch.
     settings = config | {"tokenizer_class": kind, "padding_side": side("padding")}
     require(
         files, settings, tokenizer_class=_BERT + _XLM_ROBERTA + _AS_SAVED, padding_side=["right"]
@@ -58,7 +61,7 @@ def _content(token: Any) -> str:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _as_bert(files: Files, spec: Spec, config: dict[str, Any]) -> Spec:
+def _as_bert(files: ModelFiles, spec: TokenizerSpec, config: dict[str, Any]) -> TokenizerSpec:
     require(files, {"model": spec["model"].get("type", "WordPiece")}, model=["WordPiece"])
     ids = spec["model"]["vocab"]
     unk, cls, sep = (_content(config.get(f"{r}_token", f"[{r.upper()}]")) for r in _ROLES[1:4])
@@ -86,7 +89,7 @@ def _as_bert(files: Files, spec: Spec, config: dict[str, Any]) -> Spec:
     }
 
 
-def _as_xlm_roberta(spec: Spec) -> Spec:
+def _as_xlm_roberta(spec: TokenizerSpec) -> TokenizerSpec:
     saved = spec.get("normalizer") or {}
     steps = (
         step for step in saved.get("normalizers", [saved]) if step.get("type") == "Precompiled"
@@ -101,15 +104,17 @@ def _as_xlm_roberta(spec: Spec) -> Spec:
     }
 
 
-def vocabulary(spec: Spec) -> dict[str, int]:
+def vocabulary(spec: TokenizerSpec) -> dict[str, int]:
     """The id of each token. A Unigram model lists its tokens in order, with their scores."""
     saved = spec["model"]["vocab"]
     ids = saved if isinstance(saved, dict) else {token: n for n, (token, _) in enumerate(saved)}
     return ids | {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
 
 
-def _added_tokens(files: Files, spec: Spec, config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The tokens that are matched whole before a text is split, from all files that name some."""
+def _added_tokens(
+    files: ModelFiles, spec: TokenizerSpec, config: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The tokens that are matched whole before a text is split, merged from all the files."""
     ids = vocabulary(spec)
     added = {token["content"]: token for token in spec.get("added_tokens", [])}
     listed = {

@@ -11,25 +11,25 @@ from jaxtyping import Bool, Integer
 from tokenizers import Tokenizer
 
 from calibrax_fn._contract.types import AnyArray
-from calibrax_fn.backbones._tokenizer_files import Spec, vocabulary
+from calibrax_fn.backbones._tokenizer_files import TokenizerSpec, vocabulary
 from calibrax_fn.data._columns import as_list
 
 PADDING = 0
 
-# The tokenizer's record of a text is many times the size of its ids.
+# Texts are encoded in chunks, since an `Encoding` takes many times the memory of its ids.
 _ENCODED_AT_ONCE = 16_384
 
 
-def make_tokenize(spec: Spec) -> Callable[[Any], np.ndarray]:
-    """`tokenize(texts)` for the content of a `tokenizer.json`."""
+def make_tokenize(spec: TokenizerSpec) -> Callable[[Any], np.ndarray]:
+    """Build `tokenize(texts)` from the content of a `tokenizer.json`."""
     return _tokenize_with(json.dumps(spec))
 
 
-# The function is a static part of a backbone: one that is loaded again must not compile again.
+# The function is a static field of a backbone, so without the cache a reload would recompile.
 @functools.lru_cache(maxsize=8)
 def _tokenize_with(spec: str) -> Callable[[Any], np.ndarray]:
     tokenizer: Any = Tokenizer.from_str(spec)
-    # From version 1 of tokenizers, only a compiled one encodes.
+    # From version 1 of tokenizers, a tokenizer must be compiled before it can encode.
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     is_unknown = _unknown_test(json.loads(spec), list(tokenizer.encode_batch([""])[0].ids))
 
@@ -58,8 +58,8 @@ def _tokenize_with(spec: str) -> Callable[[Any], np.ndarray]:
     return tokenize
 
 
-def _unknown_test(spec: Spec, empty: list[int]) -> Callable[[str, list[int]], bool]:
-    """A test for a text of which something was lost, and no letter or digit was kept."""
+def _unknown_test(spec: TokenizerSpec, empty: list[int]) -> Callable[[str, list[int]], bool]:
+    """Build a test for texts that lose content to the vocabulary and keep no letter or digit."""
     ids, model = vocabulary(spec), spec["model"]
     unk = model.get("unk_id", ids.get(model.get("unk_token")))
     words = {n for token, n in ids.items() if any(map(str.isalnum, token))} - {unk, *empty}
@@ -71,7 +71,7 @@ def _unknown_test(spec: Spec, empty: list[int]) -> Callable[[str, list[int]], bo
 
 
 def checked_texts(texts: Any) -> list[str]:
-    """The texts as a list. A missing cell of a table, which is `None` or NaN, is named."""
+    """The texts as a list. Raises on any that is not a string, such as a table's `None` or NaN."""
     texts = as_list(texts, "texts")
     for index, text in enumerate(texts):
         if not isinstance(text, str):
@@ -79,6 +79,6 @@ def checked_texts(texts: Any) -> list[str]:
     return texts
 
 
-def in_text(ids: Integer[AnyArray, "texts length"]) -> Bool[AnyArray, "texts length"]:
-    """All but the padding at the end of each row: a text can itself spell the padding token."""
+def attention_mask(ids: Integer[AnyArray, "texts length"]) -> Bool[AnyArray, "texts length"]:
+    """Mask out only the trailing padding, because a text can itself contain the padding token."""
     return (ids != PADDING)[:, ::-1].cumsum(1)[:, ::-1] > 0

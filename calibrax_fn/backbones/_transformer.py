@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from calibrax_fn.backbones._files import Take
+from calibrax_fn.backbones._files import TakeTensor
 
 Tokens: TypeAlias = Float[Array, "batch tokens dim"]
 Mask: TypeAlias = Bool[Array, "batch tokens"] | None
 
 
-class Encoder(NamedTuple):
-    """What the weights do not say. With `norm_first`, LayerNorm comes before each branch."""
+class EncoderConfig(NamedTuple):
+    """Settings that the weights do not imply. `norm_first` selects pre-LayerNorm blocks."""
 
     heads: int
     epsilon: float
     norm_first: bool
 
 
-def take_affine(take: Take, name: str) -> PyTree:
-    """A LayerNorm, or a dense layer with its weight as `(inputs, outputs)`."""
+def take_affine(take: TakeTensor, name: str) -> PyTree:
+    """Take the parameters of a LayerNorm, or of a dense layer as `(inputs, outputs)`."""
     return {"weight": take(f"{name}.weight").T, "bias": take(f"{name}.bias")}
 
 
@@ -40,9 +40,9 @@ def layer_norm(x: Tokens, weights: PyTree, epsilon: float) -> Tokens:
 
 @functools.partial(jax.jit, static_argnames=("encoder", "keep"))
 def encoder_layer(
-    x: Tokens, weights: PyTree, mask: Mask, encoder: Encoder, keep: int | None = None
+    x: Tokens, weights: PyTree, mask: Mask, encoder: EncoderConfig, keep: int | None = None
 ) -> Tokens:
-    """Attention to the tokens in `mask`, then an MLP. Only the first `keep` tokens come out."""
+    """Attention over the tokens in `mask`, then an MLP. Returns only the first `keep` tokens."""
 
     def attention(x: Tokens) -> Tokens:
         query = dense(x[:, :keep], weights["query"])
@@ -66,11 +66,16 @@ def encoder_layer(
 
 
 def _attend(query: Tokens, key: Tokens, value: Tokens, mask: Mask, heads: int) -> Tokens:
-    """With heads before tokens and the division last, it beats `jax.nn`'s attention on CPUs."""
+    """Multi-head attention.
+
+    Putting the heads before the tokens, and normalising last, is faster on a CPU than `jax.nn`'s.
+    """
     size = query.shape[-1] // heads
     q, k, v = (x.reshape(*x.shape[:2], heads, size).swapaxes(1, 2) for x in (query, key, value))
     scores = (q * size**-0.5) @ k.mT
     if mask is not None:
         scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
-    shares = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    return (shares @ v / shares.sum(-1, keepdims=True)).swapaxes(1, 2).reshape(query.shape)
+    unnormalised = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return (
+        (unnormalised @ v / unnormalised.sum(-1, keepdims=True)).swapaxes(1, 2).reshape(query.shape)
+    )
