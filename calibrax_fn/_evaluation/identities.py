@@ -100,8 +100,8 @@ def warn_of_look_alikes(kind: str, names: Iterable[Name], known: Sequence[Name] 
     for name in new:
         if (look_alike := seen.setdefault(canonical_name(name), name)) != name:
             return warnings.warn(
-                f"The {kind} {look_alike!r} and {name!r} look alike, but count as different. If they "
-                "are the same, spell them the same.",
+                f"The {kind} {look_alike!r} and {name!r} look alike, but count as different. "
+                "If they are the same, spell them the same.",
                 stacklevel=3,
             )
 

@@ -135,7 +135,7 @@ def _forward(
         )
     mask = jnp.asarray(attention_mask(ids))
     # An id outside the vocabulary gives NaN.
-    x = weights["words"].prefix[ids].get(mode="fill", wrap_negative_indices=False)
+    x = weights["words"].at[ids].get(mode="fill", wrap_negative_indices=False)
     x += (weights["positions"][: ids.shape[1]] + weights["segments"][:1])[None]
     x = layer_norm(x, weights["norm"], encoder.epsilon)
     for layer in weights["layers"]:

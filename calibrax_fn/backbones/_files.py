@@ -21,7 +21,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class ModelFiles(NamedTuple):
-    """The folder with a model's JSON files. Hub weights are fetched only after those are checked."""
+    """The folder with a model's JSON files. Hub weights are fetched after those are checked."""
 
     name: str
     folder: Path

@@ -1,4 +1,4 @@
-"""Your own photos and tables: reading, labelling, splitting, augmenting. Needs the `data` extra."""
+"""Reading photos and tables, encoding labels, splitting and augmenting. Needs the `data` extra."""
 
 from calibrax_fn._contract.extras import needs_extra
 

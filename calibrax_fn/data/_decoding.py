@@ -1,4 +1,4 @@
-"""From a photo's file to upright RGB pixels."""
+"""Decoding an image file to upright RGB pixels."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from calibrax_fn._contract import options
 from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.types import Size, typechecked
-from calibrax_fn.data._deep_files import MOST_PIXELS, deep_samples, deep_tiff
+from calibrax_fn.data._high_depth_files import MAX_PIXELS, high_depth_samples, high_depth_tiff
 from calibrax_fn.data._levels import PixelRange, check_pixel_range, to_8_bits
 from calibrax_fn.data._orientation import orientation_of, upright
 from calibrax_fn.data._tables import FilePath
@@ -23,7 +23,7 @@ Box: TypeAlias = Sequence[Any] | Real[np.ndarray, "4"]
 Transform: TypeAlias = Callable[[Image.Image], Any]
 Warn: TypeAlias = Callable[[str], None]
 
-SEE_ALL = " To list all bad photos at once, call `data.find_bad_photos`."
+FIND_BAD_PHOTOS_HINT = " To list all bad photos at once, call `data.find_bad_photos`."
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _HEIF_SUFFIXES = {".heic", ".heics", ".heif", ".heifs", ".hif"}
@@ -41,18 +41,19 @@ def photo_suffixes() -> set[str]:
 def open_photo(
     path: FilePath, *, box: Box | None = None, pixel_range: PixelRange | None = None
 ) -> Image.Image:
-    """A photo as an 8-bit RGB Pillow image, turned upright by its EXIF orientation.
+    """Open a photo as an 8-bit RGB Pillow image, rotated upright by its EXIF orientation.
 
-    What is transparent becomes white. A photo of more than 500 megapixels is refused from its
-    header, and any error names the file.
+    Transparent pixels become white. A photo of more than 500 megapixels is refused before it is
+    decoded. Every error names the file.
 
     Args:
         path: A JPEG, PNG, HEIC, AVIF, WebP, TIFF, BMP, GIF, JPEG 2000 or Netpbm file.
-        box: `(left, top, right, bottom)` to crop to, in pixels of the upright photo. What lies
-            outside the photo is cut off. NaNs, as in `Photos.boxes`, mean the whole photo.
-        pixel_range: The lowest and highest value of a photo with more than 8 bits a sample, such
-            as `(0, 4095)` for a 12-bit sensor. Values outside it are clipped. By default the file's
-            tags tell, with a warning if nearly all levels are lost. 8-bit photos ignore it.
+        box: `(left, top, right, bottom)` to crop to, in pixels of the upright photo. It is clipped
+            to the photo. NaNs, as in `Photos.boxes`, mean the whole photo.
+        pixel_range: The values of black and white in a photo with more than 8 bits per channel,
+            such as `(0, 4095)` for a 12-bit sensor. Values outside the range are clipped. By
+            default it is read from the file's tags, with a warning if that loses nearly all the
+            contrast. 8-bit photos ignore it.
 
     >>> Image.new("L", (40, 30)).save("grey.png")
     >>> photo = data.open_photo("grey.png", box=(10, 0, 30, 30))
@@ -71,7 +72,9 @@ def load_photo(
     box: Box | None = None,
     pixel_range: PixelRange | None = None,
 ) -> Any:
-    """One photo as an array, exactly as `photo_stream` gives it with these options.
+    """Load one photo as an array, exactly as `photo_stream` does with the same options.
+
+    Pass either `size` or `transform`. `box` and `pixel_range` are as for `open_photo`.
 
     >>> Image.new("RGB", (40, 30), "red").save("red.png")
     >>> pixels = data.load_photo("red.png", size=8)
@@ -84,19 +87,19 @@ def load_photo(
 
 
 def as_array(photo: Image.Image, transform: Transform | None) -> Any:
-    """What the transform makes of the photo, or else its pixels."""
+    """The result of `transform`, or the photo's pixels if there is no transform."""
     return np.array(photo) if transform is None else transform(photo)
 
 
 def check_sizing(size: Size | None, transform: Transform | None) -> int | None:
-    """The side of the square, unless there is a transform in its place."""
+    """Require exactly one of `size` and `transform`, and return the validated `size`."""
     if (size is None) == (transform is None):
         raise ValueError("Photos come in any shape: pass either `size` or `transform`, not both.")
     return options.size("size", size)
 
 
 def warn_once() -> Warn:
-    """A `warn` for many photos, of which the first speaks for all."""
+    """Make a thread-safe `warn` that issues only its first warning."""
     unused = threading.Lock()
     return lambda message: warnings.warn(message, stacklevel=2) if unused.acquire(False) else None
 
@@ -104,56 +107,59 @@ def warn_once() -> Warn:
 def decode(
     path: FilePath, box: Box | None, side: int | None, pixel_range: PixelRange | None, warn: Warn
 ) -> Image.Image:
-    """The upright RGB photo, cut to its box, and then to a square if there is a `side`."""
+    """The upright RGB photo, cropped to `box`, then resized and cropped to `side` if given."""
     box = None if box is None or np.isnan(box).all() else np.asarray(box)
     try:
-        with _in_8_bits(path, pixel_range, side if box is None else None) as (photo, loss):
+        with _open_as_8_bits(path, pixel_range, side if box is None else None) as (photo, warning):
             rgb = _as_rgb(photo if box is None else _cropped(photo, box))
     except ModuleNotFoundError:
         raise
     except FileNotFoundError as error:
-        raise _naming(FileNotFoundError, path, "does not exist") from error
+        raise _photo_error(FileNotFoundError, path, "does not exist") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        fault = f"is over the limit of {MOST_PIXELS // 10**6} megapixels"
-        raise _naming(ValueError, path, fault) from error
+        problem = f"is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        raise _photo_error(ValueError, path, problem) from error
     except Exception as error:  # Each decoder has its own ways to fail.
-        raise _naming(ValueError, path, f"cannot be read: {error}") from error
-    if loss:
-        warn(f"The photo {path} {loss}")
+        raise _photo_error(ValueError, path, f"cannot be read: {error}") from error
+    if warning:
+        warn(f"The photo {path} {warning}")
     return ImageOps.fit(rgb, (side, side), Image.Resampling.BICUBIC) if side else rgb
 
 
-def _naming(kind: type[Exception], path: FilePath, fault: str) -> Exception:
-    return kind(f"The photo {path} {fault.rstrip('.')}.{SEE_ALL}")
+def _photo_error(kind: type[Exception], path: FilePath, problem: str) -> Exception:
+    return kind(f"The photo {path} {problem.rstrip('.')}.{FIND_BAD_PHOTOS_HINT}")
 
 
 @contextlib.contextmanager
-def _in_8_bits(
+def _open_as_8_bits(
     path: FilePath, pixel_range: PixelRange | None, side: int | None
 ) -> Iterator[tuple[Image.Image, str | None]]:
-    """The upright photo, perhaps shrunk to twice `side`, and what it lost, if that is much."""
+    """Yield the upright photo, and a warning if the conversion to 8 bits lost most of its detail.
+
+    If `side` is given, a JPEG may be decoded at a reduced size, of no less than twice `side`.
+    """
     with open(path, "rb") as file:
         start = file.read(12)
     if start[4:8] == b"ftyp" and start[8:] not in (b"avif", b"avis"):
-        _teach_pillow_heif()
-    if start[:2] in (b"II", b"MM") and (tiff := deep_tiff(path)):
+        _register_heif()
+    if start[:2] in (b"II", b"MM") and (tiff := high_depth_tiff(path)):
         samples, orientation = tiff
-        photo, loss = to_8_bits(samples, pixel_range)
-        with _our_limit() if _is_huge(photo) else contextlib.nullcontext():
-            yield upright(photo, orientation), loss
+        photo, warning = to_8_bits(samples, pixel_range)
+        with _raised_pixel_limit() if _is_huge(photo) else contextlib.nullcontext():
+            yield upright(photo, orientation), warning
         return
     with _opened(path) as opened:
         if side:
             # JPEG decodes much faster at a fraction of its size.
             opened.draft(None, (2 * side, 2 * side))
-        samples = deep_samples(path, opened)
-        photo, loss = (opened, None) if samples is None else to_8_bits(samples, pixel_range)
-        # Netpbm has no orientation, and asking would have Pillow decode a deep one in Python.
-        yield upright(photo, None if opened.format == "PPM" else orientation_of(opened)), loss
+        samples = high_depth_samples(path, opened)
+        photo, warning = (opened, None) if samples is None else to_8_bits(samples, pixel_range)
+        # Netpbm has no orientation, and asking makes Pillow decode a 16-bit one slowly, in Python.
+        yield upright(photo, None if opened.format == "PPM" else orientation_of(opened)), warning
 
 
 @functools.cache
-def _teach_pillow_heif() -> None:
+def _register_heif() -> None:
     with needs_extra("data"):
         import pi_heif
     pi_heif.register_heif_opener()
@@ -161,38 +167,39 @@ def _teach_pillow_heif() -> None:
 
 @contextlib.contextmanager
 def _opened(path: FilePath) -> Iterator[Image.Image]:
-    """The photo, not yet decoded, under our limit on its size and not Pillow's lower one."""
+    """Open the photo without decoding it, under `MAX_PIXELS` instead of Pillow's lower limit."""
     formats: list[str] = [*_FORMATS, "HEIF"] if "HEIF" in Image.OPEN else list(_FORMATS)
-    with _our_limit():
+    with _raised_pixel_limit():
         try:
             photo = Image.open(path, formats=formats)
         except UserWarning:
-            # Where warnings are errors, Pillow's remark on a malformed EXIF tag stops it.
+            # If warnings are errors, Pillow's warning about a malformed EXIF tag raises.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 photo = Image.open(path, formats=formats)
     with photo:
-        if photo.width * photo.height > MOST_PIXELS:
+        if photo.width * photo.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        # Pillow checks again as it decodes and crops. Such photos take turns, which bounds memory.
-        with _our_limit() if _is_huge(photo) else contextlib.nullcontext():
+        # Pillow checks again as it decodes and crops. The lock also keeps huge photos from being
+        # decoded in parallel, which bounds memory.
+        with _raised_pixel_limit() if _is_huge(photo) else contextlib.nullcontext():
             yield photo
 
 
 def _is_huge(photo: Image.Image) -> bool:
-    """Whether it is over the limit that Pillow has while we do not hold it."""
-    with _our_limit() as usual:
-        return usual is not None and photo.width * photo.height > usual
+    """Whether the photo exceeds Pillow's own limit, as it is outside `_raised_pixel_limit`."""
+    with _raised_pixel_limit() as previous:
+        return previous is not None and photo.width * photo.height > previous
 
 
 @contextlib.contextmanager
-def _our_limit() -> Iterator[int | None]:
-    """Pillow's limit is a global, which the rest of the program may rely on: put it back."""
+def _raised_pixel_limit() -> Iterator[int | None]:
+    """Raise Pillow's global limit temporarily, since the rest of the program may rely on it."""
     with _PILLOW_LIMIT:
-        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+        previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
         try:
-            yield usual
+            yield previous
         finally:
-            Image.MAX_IMAGE_PIXELS = usual
+            Image.MAX_IMAGE_PIXELS = previous
 
 
 def _cropped(photo: Image.Image, box: Box) -> Image.Image:

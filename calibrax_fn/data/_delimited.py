@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV text, whose quotes and commas are not always what they seem."""
+"""Parsing CSV and TSV text, and detecting stray quotes and delimiters that would corrupt rows."""
 
 import collections
 import contextlib
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 @contextlib.contextmanager
 def any_cell_size() -> Iterator[None]:
-    """The limit of `csv` is a global, which the rest of the program may rely on: put it back."""
+    """Lift the global cell size limit of `csv` temporarily, since other code may rely on it."""
     with _FIELD_LIMIT:
         usual = csv.field_size_limit(_LONGEST_CELL)
         try:
@@ -46,7 +46,7 @@ def header_cells(line: str, delimiter: str) -> list[str]:
 
 
 def trimmed(cells: Sequence[str]) -> list[str]:
-    """The cells without spaces around them, up to the last that is not empty."""
+    """Strip the spaces around each cell, and drop the trailing empty cells."""
     kept = [cell.strip() for cell in cells]
     while kept and not kept[-1]:
         kept.pop()
@@ -59,20 +59,26 @@ def rows_below(text: Text, header: int, quoted: bool | None) -> list[tuple[int, 
     rows = [] if quoted is False else list(_parsed(text, header + 1))
     broken = any(row.cells is None for row in rows)
     # A program that quotes one cell quotes all that need it.
-    by_program = '"' in text.lines[header] or any(_shows_quoting(text, row) for row in rows)
-    if quoted is False or (quoted is None and broken and not by_program and text.delimiter == "\t"):
+    properly_quoted = '"' in text.lines[header] or any(
+        _has_needed_quotes(text, row) for row in rows
+    )
+    if quoted is False or (
+        quoted is None and broken and not properly_quoted and text.delimiter == "\t"
+    ):
         below = range(header + 1, len(text.lines))
-        rows = [Row(line, line + 1, _as_written(text, line)) for line in below]
+        rows = [Row(line, line + 1, _split_literally(text, line)) for line in below]
     elif quoted is None:
-        _refuse_merged(text, rows, len(names), by_program)
-    numbered = [(row.start + 1, row.cells or _unquoted(text, row, quoted)) for row in rows]
+        _refuse_merged(text, rows, len(names), properly_quoted)
+    numbered = [
+        (row.start + 1, row.cells or _cells_with_literal_quotes(text, row, quoted)) for row in rows
+    ]
     numbered = [(line, cells) for line, cells in numbered if any(map(str.strip, cells))]
     _refuse_too_long(text, header, names, numbered)
     return numbered
 
 
 def _parsed(text: Text, start: int) -> Iterator[Row]:
-    """The rows by CSV's rules. After one that breaks them, the next line starts afresh."""
+    """Parse rows as standard CSV. After a malformed row, parsing restarts on the next line."""
     while start < len(text.lines):
         first, rest = start, (text.lines[line] for line in range(start, len(text.lines)))
         # Unless it is strict, the reader lets an unclosed quote swallow the rows that follow.
@@ -86,21 +92,21 @@ def _parsed(text: Text, start: int) -> Iterator[Row]:
             start += 1
 
 
-def _as_written(text: Text, line: int) -> list[str]:
+def _split_literally(text: Text, line: int) -> list[str]:
     return text.lines[line].rstrip("\n").split(text.delimiter)
 
 
-def _shows_quoting(text: Text, row: Row) -> bool:
-    """Whether a row of one line has a cell that needed its quotes, and so has no stray one."""
+def _has_needed_quotes(text: Text, row: Row) -> bool:
+    """Whether a single-line row has a cell that needs its quotes, so that they are not stray."""
     line = text.lines[row.start]
     if row.cells is None or row.stop > row.start + 1 or '"' not in line:
         return False
     return any(text.delimiter in cell or ('"' in cell and cell not in line) for cell in row.cells)
 
 
-def _unquoted(text: Text, row: Row, quoted: bool | None) -> list[str]:
-    """A row such as `"Hello" she said`, where no cell can be meant as a quoted one."""
-    cells = trimmed(_as_written(text, row.start))
+def _cells_with_literal_quotes(text: Text, row: Row, quoted: bool | None) -> list[str]:
+    """Split a row such as `"Hello" she said`. Raises if a cell could be meant as a quoted one."""
+    cells = trimmed(_split_literally(text, row.start))
     opened = [cell for cell in cells if cell.startswith('"')]
     if quoted or any(cell.count('"') % 2 or cell.endswith('"') for cell in opened):
         raise ValueError(
@@ -108,37 +114,52 @@ def _unquoted(text: Text, row: Row, quoted: bool | None) -> list[str]:
             "with a double quote must end with one, and those inside it must be doubled. If the "
             "file's quotes are all part of its texts, pass `quoted=False`."
         )
-    return _as_written(text, row.start)
+    return _split_literally(text, row.start)
 
 
-def _refuse_merged(text: Text, rows: list[Row], width: int, by_program: bool) -> None:
-    """Refuse a quoted cell that may as well be several cells between two stray quotes."""
+def _refuse_merged(text: Text, rows: list[Row], width: int, properly_quoted: bool) -> None:
+    """Raise on a quoted cell that could equally be several cells between two stray quotes."""
     tabs, delimiter = text.delimiter == "\t", text.delimiter
     single = (row.cells or () for row in rows if row.stop == row.start + 1)
     seen = {(place, cell.strip()) for cells in single for place, cell in enumerate(cells)}
 
-    def in_doubt(row: Row, cells: list[str]) -> bool:
+    def is_ambiguous(row: Row, cells: list[str]) -> bool:
         if row.stop == row.start + 1:
-            return tabs and len(cells) < width == len(_as_written(text, row.start))
-        held = "".join(cell for cell in cells if "\n" in cell)
+            return tabs and len(cells) < width == len(_split_literally(text, row.start))
+        multiline = "".join(cell for cell in cells if "\n" in cell)
         if width == 1:
             # With no delimiter to go by, the only sign is a closing quote that may mean inches.
-            return held[-1:].isdigit() and not by_program
+            return multiline[-1:].isdigit() and not properly_quoted
         lines = (line for line in range(row.start, row.stop) if text.lines[line].strip())
-        apart = [_as_written(text, line) for line in lines]
-        whole = all(len(cells) == width or (tabs and len(cells) > 1) for cells in apart)
-        if not whole or delimiter not in held:
+        split_lines = [_split_literally(text, line) for line in lines]
+        are_full_rows = all(
+            len(cells) == width or (tabs and len(cells) > 1) for cells in split_lines
+        )
+        if not are_full_rows or delimiter not in multiline:
             return False
-        # In prose a space follows a comma, and what is beside it is no other row's label.
-        prose = not tabs and re.search(re.escape(delimiter) + r"\s", held)
-        own = next(place for place, cell in enumerate(cells) if "\n" in cell)
-        swallowed = [(n, cell) for line in apart[:-1] for n, cell in enumerate(line) if n > own]
-        swallowed += [(n, cell) for line in apart[1:] for n, cell in enumerate(line) if n < own]
-        labelled = any((n, c.strip()) in seen and re.search(r"[^\d\s]", c) for n, c in swallowed)
-        return labelled or not (prose or by_program)
+        # A real multi-line text has spaces after its commas, and splitting it does not produce
+        # values, such as labels, that other rows have in the same column.
+        prose = not tabs and re.search(re.escape(delimiter) + r"\s", multiline)
+        multiline_column = next(place for place, cell in enumerate(cells) if "\n" in cell)
+        swallowed = [
+            (n, cell)
+            for line in split_lines[:-1]
+            for n, cell in enumerate(line)
+            if n > multiline_column
+        ]
+        swallowed += [
+            (n, cell)
+            for line in split_lines[1:]
+            for n, cell in enumerate(line)
+            if n < multiline_column
+        ]
+        swallows_label = any(
+            (n, c.strip()) in seen and re.search(r"[^\d\s]", c) for n, c in swallowed
+        )
+        return swallows_label or not (prose or properly_quoted)
 
     for row in rows:
-        if row.cells and in_doubt(row, row.cells):
+        if row.cells and is_ambiguous(row, row.cells):
             raise ValueError(
                 f"Lines {row.start + 1} to {row.stop} of {text.name} are ambiguous: they hold one "
                 "quoted cell, or several cells with stray quotes. Pass `quoted=False` if quotes "
@@ -149,21 +170,25 @@ def _refuse_merged(text: Text, rows: list[Row], width: int, by_program: bool) ->
 def _refuse_too_long(
     text: Text, header: int, names: list[str], rows: list[tuple[int, list[str]]]
 ) -> None:
-    """Refuse a row with a cell too many, even an empty one, unless the other rows have it too."""
+    """Raise on a row with an extra cell, even an empty one, unless the other rows have it too."""
 
-    def spaced(line: int) -> bool:
+    def has_space_after_delimiter(line: int) -> bool:
         return f"{text.delimiter} " in _IN_QUOTES.sub("", text.lines[line]).rstrip()
 
-    named, widths = len(trimmed(names)), collections.Counter(len(cells) for _, cells in rows)
+    header_width, widths = len(trimmed(names)), collections.Counter(len(cells) for _, cells in rows)
     usual = max(sorted(widths), key=widths.__getitem__, default=0)
     if usual > len(names):
         usual = min(widths) if len(rows) > 1 else 0
     for line, cells in rows:
-        if len(cells) <= named:
+        if len(cells) <= header_width:
             continue
-        in_prose = len(cells) > len(names) and spaced(line - 1) and not spaced(header)
-        if len(cells) > usual or len(trimmed(cells)) > named or in_prose:
+        in_prose = (
+            len(cells) > len(names)
+            and has_space_after_delimiter(line - 1)
+            and not has_space_after_delimiter(header)
+        )
+        if len(cells) > usual or len(trimmed(cells)) > header_width or in_prose:
             raise ValueError(
-                f"Line {line} of {text.name} has {len(cells)} cells, but the header has {named}. "
-                f"A cell that holds {text.delimiter!r} must be in double quotes."
+                f"Line {line} of {text.name} has {len(cells)} cells, but the header has "
+                f"{header_width}. A cell that holds {text.delimiter!r} must be in double quotes."
             )

@@ -1,4 +1,4 @@
-"""Photos that are labelled by the folder that they lie in."""
+"""Listing photos whose labels are the names of their folders."""
 
 import warnings
 from collections.abc import Iterator
@@ -21,17 +21,18 @@ _NOT_PHOTOS = {".aae", ".csv", ".db", ".ini", ".json", ".md", ".tsv", ".txt", ".
 
 @typechecked
 def photo_folder(root: FilePath, *, depth: Size = 1, split_depth: Size | None = None) -> Photos:
-    """The photos in `<root>/<class>/` or `<root>/<split>/<class>/`, sorted by path.
+    """List the photos in `<root>/<class>/` or `<root>/<split>/<class>/`, sorted by path.
 
-    Photos in folders inside a class belong to that class, and their folders become the `groups`.
-    Where the top folders could be either classes or splits, an error asks for `split_depth`. Hidden
-    files, system files and notes are passed over; a warning names any other file that is left out.
+    Photos in a class's subfolders belong to that class, and the subfolders become their `groups`.
+    If the top-level folders could be either classes or splits, an error asks for `split_depth`.
+    Hidden files, system files and text or metadata files are ignored. Any other file that is left
+    out is named in a warning.
 
     Args:
-        root: The folder.
-        depth: How many levels of folders name a class: 2 for `<genus>/<species>/`.
-        split_depth: How many levels of folders lie above the classes, and name a split: 0 for
-            `<class>/`, 1 for `<split>/<class>/`. By default the layout tells.
+        root: The dataset's folder.
+        depth: How many levels of folders make up a class name: 2 for `<genus>/<species>/`.
+        split_depth: How many levels of folders lie above the classes and name a split: 0 for
+            `<class>/`, 1 for `<split>/<class>/`. By default it is inferred from the layout.
 
     >>> Path("insects/ant").mkdir(parents=True)
     >>> Image.new("RGB", (40, 30)).save("insects/ant/1.JPG")
@@ -51,7 +52,9 @@ def photo_folder(root: FilePath, *, depth: Size = 1, split_depth: Size | None = 
     last = first + levels
     found = {file: parts for file, parts in folders.items() if len(parts) >= last}
     left_out = [str(file.relative_to(root)) for file in files if file not in found]
-    others = f"Left out, as of no known photo format or in no class's folder: {listed(left_out)}."
+    others = (
+        f"Left out, as of no known photo format or in no class's folder: {first_few(left_out)}."
+    )
     if not found:
         layout = "/".join(["<split>"] * first + ["<class>"] * levels)
         remedy = "If its top folders are the classes, pass `split_depth=0`. " if first else ""
@@ -73,13 +76,13 @@ def photo_folder(root: FilePath, *, depth: Size = 1, split_depth: Size | None = 
     )
 
 
-def listed(files: list[str]) -> str:
+def first_few(files: list[str]) -> str:
     """The first few files, and how many more there are."""
     return ", ".join(files[:5]) + (f" and {len(files) - 5} more" if files[5:] else "")
 
 
 def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """The files that could be photos. Links are followed, unless they lead back up."""
+    """The files that could be photos. Symbolic links are followed, unless they form a cycle."""
     if (real := folder.resolve()) in above:
         return
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):

@@ -1,4 +1,4 @@
-"""From the names of classes to the integers that losses take, and back."""
+"""Encoding class names as the integers that losses take, and decoding them again."""
 
 from typing import Any
 
@@ -21,12 +21,14 @@ from calibrax_fn._evaluation.identities import (
 
 
 class LabelEncoding(eqx.Module):
-    """What the integers from `encode_labels` stand for.
+    """The meaning of the integers from `encode_labels`.
 
     Attributes:
-        class_names: The name of each known class, at its integer. `build_gallery` takes these.
-        unknown: The label of strangers, if any, whose integers follow those of the known classes.
-        num_classes: The known classes and the strangers together.
+        class_names: The name of each known class, indexed by its integer. `build_gallery` accepts
+            these.
+        unknown: The label of the unknown examples, if any. Their integers follow those of the known
+            classes.
+        num_classes: The number of known classes plus the number of unknown examples.
     """
 
     class_names: tuple[Name, ...] = eqx.field(static=True)
@@ -38,16 +40,19 @@ class LabelEncoding(eqx.Module):
 def encode_labels(
     *splits: Names, unknown: Name | np.integer | None = None
 ) -> tuple[list[Integer[np.ndarray, "_"]], LabelEncoding]:
-    """The labels of each split as integers, which mean the same in all of them, and their meaning.
+    """Encode the labels of several splits as integers, with one numbering for all of them.
 
-    The first split's classes are numbered from 0 in sorted order, then those that each further
-    split adds. So with the training labels first, a table of proxies needs no spare rows.
-    Names that differ only in letter case or spacing stay apart, with a warning.
+    The first split's classes are numbered from 0 in sorted order, followed by the new classes of
+    each further split. So if the training labels come first, a table of proxies needs no unused
+    rows. Names that differ only in letter case or spacing stay separate classes, with a warning.
 
     Args:
-        splits: The labels of each: all strings, or all integers.
-        unknown: A label, such as `"oos"`, that marks strangers as `"unknown"` always does. Each of
-            them becomes a class of one, so that two of them never count as a match.
+        splits: The labels of each split: all strings, or all integers.
+        unknown: A label, such as `"oos"`, to treat like `"unknown"`. Each example with either label
+            gets an integer of its own, so that no two of them count as a match.
+
+    Returns:
+        A list with the integer labels of each split, and the `LabelEncoding`.
 
     >>> (train, test), encoding = data.encode_labels(["bee", "ant"], ["?", "bee", "?"], unknown="?")
     >>> train.tolist(), test.tolist(), encoding.class_names
@@ -80,10 +85,11 @@ def encode_labels(
 def decode_labels(
     encoding: LabelEncoding, labels: Integer[AnyArray, "*shape"]
 ) -> Shaped[np.ndarray, "*shape"]:
-    """The names that integers from `encode_labels` stand for.
+    """Convert integers from `encode_labels` back to class names.
 
-    A marker such as `"?"` comes back as a string that splits, galleries and metrics still know for
-    a stranger's.
+    If `unknown` was a string, such as `"?"`, it comes back as a subclass of `str` that splits,
+    galleries and metrics treat like `"unknown"`. An integer comes back as a plain integer, which
+    they treat as an ordinary class.
 
     >>> (labels,), encoding = data.encode_labels(["bee", "?", "ant"], unknown="?")
     >>> data.decode_labels(encoding, labels).tolist()

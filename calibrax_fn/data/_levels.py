@@ -1,4 +1,4 @@
-"""From samples of more than 8 bits to the 256 levels that a network sees."""
+"""Converting samples of more than 8 bits to the 256 levels that a network takes."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from PIL import Image
 
 PixelRange: TypeAlias = Sequence[Any] | Real[np.ndarray, "2"]
 
-# What 12 bits fill of 16.
-_NARROW = 1 / 16
+# The fraction of the 16-bit range that 12-bit values fill.
+_NARROW_FRACTION = 1 / 16
 _REMEDY = "Pass its lowest and highest value as `pixel_range`, such as (0, 4095) for 12 bits."
 
 
 class Samples(NamedTuple):
-    """The values in a file, and what its tags say of them.
+    """The pixel values in a file, and what its tags say about them.
 
     Attributes:
-        ranges: The ranges that the tags suggest. The first that holds all values is the one.
+        ranges: The ranges that the tags suggest. The first that contains all the values is used.
         opacity: From 0 to 1, if the photo has transparency.
         inverted: Whether the lowest value is white.
     """
@@ -31,7 +31,7 @@ class Samples(NamedTuple):
 
 
 def check_pixel_range(pixel_range: PixelRange | None) -> tuple[float, float] | None:
-    """The range as two numbers."""
+    """Validate the range, and return it as two floats."""
     if pixel_range is None:
         return None
     if len(pixel_range) != 2 or not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
@@ -42,32 +42,44 @@ def check_pixel_range(pixel_range: PixelRange | None) -> tuple[float, float] | N
 
 
 def to_8_bits(samples: Samples, stated: PixelRange | None) -> tuple[Image.Image, str | None]:
-    """The picture on white and, if its tags lose nearly all its levels, the end of a warning."""
+    """Convert to an 8-bit image on a white background.
+
+    If the tagged range loses nearly all the detail, the second result is a warning, to be prefixed
+    with the photo's name. Otherwise it is `None`.
+    """
     values = samples.values
-    least, most = float(values.min()), float(values.max())
-    if math.isnan(least):
+    darkest, brightest = float(values.min()), float(values.max())
+    if math.isnan(darkest):
         raise ValueError("some of its values are NaN.")
-    holding = [(low, high) for low, high in samples.ranges if low <= least <= most <= high != low]
-    if stated is None and not holding:
+    fitting = [
+        (low, high) for low, high in samples.ranges if low <= darkest <= brightest <= high != low
+    ]
+    if stated is None and not fitting:
         low, high = samples.ranges[-1]
-        raise ValueError(f"its values span {least:g} to {most:g}, not {low} to {high}. {_REMEDY}")
-    low, high = holding[0] if stated is None else stated
+        raise ValueError(
+            f"its values span {darkest:g} to {brightest:g}, not {low} to {high}. {_REMEDY}"
+        )
+    low, high = fitting[0] if stated is None else stated
     levels = np.clip((values.astype(np.float32) - low) * np.float32(255 / (high - low)), 0, 255)
-    loss = None
-    if stated is None and most - least <= _NARROW * (high - low) and _merges(values, levels, high):
-        loss = (
-            f"has values from {least:g} to {most:g} of a possible {low} to {high}, so nearly all "
-            f"its levels are lost in 8 bits. {_REMEDY}"
+    warning = None
+    if (
+        stated is None
+        and brightest - darkest <= _NARROW_FRACTION * (high - low)
+        and _loses_detail(values, levels, high)
+    ):
+        warning = (
+            f"has values from {darkest:g} to {brightest:g} of a possible {low} to {high}, so "
+            f"nearly all its levels are lost in 8 bits. {_REMEDY}"
         )
     if samples.inverted:
         levels = 255 - levels
     if samples.opacity is not None:
         levels = 255 + (levels - 255) * samples.opacity
     pixels = np.round(levels).astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), loss
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), warning
 
 
-def _merges(values: np.ndarray, levels: np.ndarray, highest: float) -> bool:
-    """Whether a narrow picture has detail between its levels, unlike one saved from 8 bits."""
-    dark = highest == 65535 and values.max() <= _NARROW * highest and (values % 257).any()
+def _loses_detail(values: np.ndarray, levels: np.ndarray, highest: float) -> bool:
+    """Whether a low-contrast photo has detail finer than 8 bits, unlike one saved from 8 bits."""
+    dark = highest == 65535 and values.max() <= _NARROW_FRACTION * highest and (values % 257).any()
     return bool(dark) or len(np.unique(values)) > 4 * len(np.unique(np.round(levels)))

@@ -1,4 +1,4 @@
-"""Photos that are listed in a table."""
+"""Listing photos from a metadata table."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import numpy as np
 from calibrax_fn._contract import options
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn._evaluation.identities import UnknownLabel
-from calibrax_fn.data._folders import listed
+from calibrax_fn.data._folders import first_few
 from calibrax_fn.data._photos import Photos
 from calibrax_fn.data._tables import FilePath, Frame, Texts, read_table, source_name
 
@@ -35,25 +35,24 @@ def photo_table(
     quoted: bool | None = None,
     sheet: str | None = None,
 ) -> Photos:
-    """The photos that a table lists, in its order. Any that do not exist are named in an error.
+    """List the photos in a metadata table, in row order. Missing files raise an error.
 
     Args:
-        file: A file or a data frame, as `read_table` reads it.
-        path: The column of paths, with `/` or `\\`.
+        file: A file or a data frame, in any format that `read_table` accepts.
+        path: The column of paths, with `/` or `\\` as the separator.
         label: The column of class names.
-        split: The column of splits, if any.
-        group: The column of groups, if any.
-        box: Four columns of pixels, or one with cells like `[10, 20, 64, 48]`. A row that leaves
-            them all empty or `NA` uses its whole photo.
-        box_format: Needed with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
+        split: The column of split names, if any.
+        group: The column of group ids, if any.
+        box: The bounding boxes, in pixels: four columns, or one with cells like `[10, 20, 64, 48]`.
+            A row whose box is empty or `NA` uses its whole photo.
+        box_format: Required with `box`: `"xywh"` (left, top, width, height) or `"xyxy"` (left, top,
             right, bottom).
-        root: Where relative paths start. By default, the table's folder, or for a data frame the
-            working directory.
-        unknown: The label that marks a stranger. Rows that spell it, in any letter case, or have
-            no label get it. By default a row without a label is an error.
-        encoding: As for `read_table`.
-        quoted: Likewise.
-        sheet: Likewise.
+        root: The folder that relative paths start from. By default, the table's folder or, for a
+            data frame, the working directory.
+        unknown: The label of photos that belong to no known class. Rows with this label, in any
+            letter case, and rows with no label are treated like `"unknown"` by splits, galleries
+            and metrics. By default a row with no label is an error.
+        encoding, quoted, sheet: As for `read_table`.
 
     >>> Image.new("RGB", (40, 30)).save("1.jpg")
     >>> _ = Path("photos.csv").write_text("path,animal,split\\n1.jpg,Z-07,train\\n")
@@ -61,24 +60,24 @@ def photo_table(
     >>> data.select(photos, "train").labels.tolist()
     ['Z-07']
     """
-    sides = [box] if isinstance(box, str) else list(box or ())
-    if sides:
+    box_columns = [box] if isinstance(box, str) else list(box or ())
+    if box_columns:
         options.one_of("xywh", "xyxy")("box_format", box_format)
-    columns = [name for name in (path, label, split, group, *sides) if name is not None]
-    optional = sides if unknown is None else [label, *sides]
+    columns = [name for name in (path, label, split, group, *box_columns) if name is not None]
+    optional = box_columns if unknown is None else [label, *box_columns]
     table = read_table(
         file, *columns, allow_empty=optional, encoding=encoding, quoted=quoted, sheet=sheet
     )
-    beside = Path() if isinstance(file, Frame) else Path(file).parent
-    root = Path(beside if root is None else root).absolute()
+    default_root = Path() if isinstance(file, Frame) else Path(file).parent
+    root = Path(default_root if root is None else root).absolute()
     paths = [str(root / cell.replace("\\", "/")) for cell in table[path]]
     if missing := [photo for photo in paths if not Path(photo).is_file()]:
         raise FileNotFoundError(
             f"{len(missing)} of the {len(paths)} photos in {source_name(file)} do not exist: "
-            f"{listed(missing)}. Relative paths start at `root`, which is {root}."
+            f"{first_few(missing)}. Relative paths start at `root`, which is {root}."
         )
-    rows = zip(paths, *(table[side] for side in sides), strict=True)
-    boxes = np.array([_box(p, cells, box_format) for p, *cells in rows]) if sides else None
+    rows = zip(paths, *(table[side] for side in box_columns), strict=True)
+    boxes = np.array([_box(p, cells, box_format) for p, *cells in rows]) if box_columns else None
     return Photos(
         paths=np.array(paths, object),
         labels=table[label] if unknown is None else _marked(table[label], unknown),
@@ -89,7 +88,7 @@ def photo_table(
 
 
 def _marked(labels: Texts, unknown: str) -> Texts:
-    """The labels, with a marker that splits, galleries and metrics know for each stranger's."""
+    """Replace `unknown` and empty labels with an `UnknownLabel`, for other functions to see."""
     marker, spellings = UnknownLabel(unknown), ("", unknown.strip().casefold())
     return np.array([marker if name.casefold() in spellings else name for name in labels], object)
 

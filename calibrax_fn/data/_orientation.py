@@ -1,11 +1,11 @@
-"""Turning a photo upright, whatever else is wrong with its EXIF data."""
+"""Applying a photo's EXIF orientation, even if the rest of its EXIF data is malformed."""
 
 import contextlib
 import struct
 
 from PIL import ExifTags, Image
 
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -23,14 +23,14 @@ def orientation_of(photo: Image.Image) -> int | None:
     """The EXIF or XMP orientation that is still to be applied once the photo is loaded."""
     photo.load()
     with contextlib.suppress(struct.error):
-        if found := _tagged(photo.info.get("exif") or b""):
+        if found := _orientation_tag(photo.info.get("exif") or b""):
             return found
-    with contextlib.suppress(Exception):  # Metadata that is past reading does not spoil the pixels.
+    with contextlib.suppress(Exception):  # The pixels are usable even if the metadata is not.
         return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _tagged(exif: bytes) -> int | None:
-    """Pillow gives up at the first tag that points outside the data, so look for this one alone."""
+def _orientation_tag(exif: bytes) -> int | None:
+    """Read only the orientation tag, since Pillow stops at the first tag with a bad offset."""
     exif = exif.removeprefix(b"Exif\0\0")
     order = "<" if exif.startswith(b"II") else ">"
     (start,) = struct.unpack_from(f"{order}I", exif, 4)
@@ -42,9 +42,9 @@ def _tagged(exif: bytes) -> int | None:
 
 
 def upright(photo: Image.Image, orientation: int | None) -> Image.Image:
-    """The photo, turned, and without the metadata that would have it turned again."""
-    if orientation not in _TURNS:
+    """Apply the orientation, and drop the metadata so that it cannot be applied twice."""
+    if orientation not in _TRANSPOSES:
         return photo
-    turned = photo.transpose(_TURNS[orientation])
+    turned = photo.transpose(_TRANSPOSES[orientation])
     turned.info = {name: value for name, value in photo.info.items() if name not in _METADATA}
     return turned

@@ -15,7 +15,7 @@ from calibrax_fn._evaluation.identities import Column, canonical_name
 from calibrax_fn._training.inputs.streams import Stream, stream
 from calibrax_fn.data._decoding import Transform, Warn, as_array, check_sizing, decode, warn_once
 from calibrax_fn.data._levels import PixelRange, check_pixel_range
-from calibrax_fn.data._split_names import split_mentioned, split_spelled
+from calibrax_fn.data._split_names import split_in_name, split_named
 from calibrax_fn.data._tables import Texts
 
 
@@ -29,16 +29,16 @@ def _boxes(values: Any) -> Any:
 
 
 class Photos(eqx.Module):
-    """Where photos are and what is known of them, in arrays with one row each. It holds no pixels.
+    """The paths and annotations of a set of photos, as arrays with one row per photo.
 
-    Lists and the columns of a data frame become arrays, in the order of their rows.
+    It holds no pixels. Lists and data frame columns are converted to arrays, in row order.
 
     Attributes:
-        paths: The files, as strings.
-        labels: The names of their classes.
-        splits: Names such as `"train"`, if the source has them.
-        groups: What a split must keep together, such as an encounter, if the source has it.
-        boxes: `(left, top, right, bottom)` in pixels, or NaNs for a whole photo.
+        paths: The file paths, as strings.
+        labels: The class names.
+        splits: Split names such as `"train"`, or `None`.
+        groups: Ids of photos that a split must keep together, such as an encounter, or `None`.
+        boxes: `(left, top, right, bottom)` in pixels, with NaNs for a whole photo, or `None`.
     """
 
     paths: Texts = eqx.field(converter=_column)
@@ -58,9 +58,12 @@ def select(
     photos: Photos,
     rows: str | slice | Sequence[int] | Integer[AnyArray, "_"] | Bool[AnyArray, "_"] | Column,
 ) -> Photos:
-    """Some of the photos: by the name of a split, or by positions or a mask.
+    """Select a subset of the photos.
 
-    `"train"` also finds a split that is named `Training` or, if it is the only one, `train_set`.
+    Args:
+        photos: The photos to select from.
+        rows: Indices, a boolean mask, a slice or the name of a split. `"train"` also matches a
+            split named `Training`, or `train_set` if it is the only candidate.
 
     >>> photos = data.Photos(np.array(["a.jpg", "b.jpg"]), np.array(["ant", "bee"]))
     >>> data.select(photos, photos.labels == "bee").paths.tolist()
@@ -81,12 +84,12 @@ def select(
 
 def _in_split(splits: Texts, wanted: str) -> Bool[np.ndarray, "rows"]:
     def spelling(name: str) -> str:
-        return split_spelled(name) or canonical_name(name)
+        return split_named(name) or canonical_name(name)
 
     cells = list(map(str, splits))
     names = sorted(set(cells))
     chosen = {name for name in names if spelling(name) == spelling(wanted)}
-    near = {name for name in names if split_mentioned(name) == spelling(wanted)}
+    near = {name for name in names if split_in_name(name) == spelling(wanted)}
     if not chosen and len(near) != 1:
         raise ValueError(f"There is no split {wanted!r}, only {names!r:.200}.")
     return np.array([cell in (chosen or near) for cell in cells], bool)
@@ -101,23 +104,27 @@ def photo_stream(
     pixel_range: PixelRange | None = None,
     num_workers: Size = 2,
 ) -> Stream:
-    """The photos as inputs for `fit` and `embed`, decoded as they are needed.
+    """Make a stream for `fit` and `embed` that decodes the photos as they are needed.
 
     Args:
         photos: From `photo_folder` or `photo_table`.
-        size: Each photo's shorter side is scaled to this, and its centre is cut out: uint8 of shape
-            `(size, size, 3)`.
-        transform: In place of `size`, a function from what `open_photo` returns to an array that
-            always has one shape. Randomness belongs in `augment`, where it is keyed.
+        size: Each photo's shorter side is resized to this and its centre is cropped, which gives
+            uint8 of shape `(size, size, 3)`.
+        transform: Instead of `size`, a function from the image that `open_photo` returns to an
+            array of fixed shape. Put random transforms in `augment`, which receives a key.
         pixel_range: As for `open_photo`.
-        num_workers: Threads that decode.
+        num_workers: The number of decoding threads.
 
     >>> Image.new("RGB", (40, 30)).save("ant.jpg")
     >>> data.photo_stream(data.Photos(np.array(["ant.jpg"]), np.array(["ant"])), size=8).size
     1
     """
-    side, span, warn = check_sizing(size, transform), check_pixel_range(pixel_range), warn_once()
-    load = functools.partial(_load_row, photos, side, transform, span, warn)
+    side, checked_range, warn = (
+        check_sizing(size, transform),
+        check_pixel_range(pixel_range),
+        warn_once(),
+    )
+    load = functools.partial(_load_row, photos, side, transform, checked_range, warn)
     return stream(range(len(photos.paths)), num_workers=num_workers, transform=load)
 
 

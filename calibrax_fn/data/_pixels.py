@@ -1,4 +1,4 @@
-"""The scale of pixels: one for training and for inference."""
+"""Scaling pixels in the same way for training and for inference."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -25,15 +25,15 @@ _SLACK = 0.25
 def normalize_images(
     images: Images, *, mean: PerChannel = 0.0, std: PerChannel = 1.0
 ) -> Float[Array, "*batch height width channels"]:
-    """`(x − mean) / std`, with `x` the pixels in [0, 1]: uint8 is divided by 255, floats are not.
+    """Compute `(x − mean) / std`, where `x` is the pixels in [0, 1].
 
-    Make it the first step of the model, and not part of `augment`, which `embed` does not run.
-    Floats far outside [0, 1] raise or, under tracing, become NaN.
+    uint8 pixels are divided by 255 first. Floats must be in [0, 1] already: values far outside it
+    raise `ValueError` or, under `jit`, become NaN. Make this the first step of the model and not
+    part of `augment`, because `embed` does not run `augment`.
 
     Args:
-        images: One or a batch, with channels last.
-        mean: One number, or one for each channel.
-        std: Likewise.
+        images: One image or a batch, with channels last.
+        mean, std: One number, or one for each channel.
 
     >>> white = np.full((1, 1, 1), 255, np.uint8)
     >>> [data.normalize_images(x, mean=0.5, std=0.25).item() for x in (white, white / 255)]
@@ -62,7 +62,7 @@ def as_float(images: Images) -> Float[Array, "*batch height width channels"]:
 
 
 def in_unit_range(pixels: Float[AnyArray, "*shape"]) -> Any:
-    """The pixels, unless they are on another scale."""
+    """Return the pixels. Values far outside [0, 1] raise or, if they are traced, become NaN."""
     outside = (pixels < -_SLACK) | (pixels > 1 + _SLACK)
     if options.is_traced(outside):
         return pixels * options.nan_unless(~outside, pixels.dtype)

@@ -1,4 +1,4 @@
-"""The ways in which people spell the name of a split."""
+"""Recognising the names of splits in their common spellings."""
 
 import re
 
@@ -14,12 +14,12 @@ _SPELLINGS = {
 _SPLITS = {word: split for split, words in _SPELLINGS.items() for word in words.split()}
 
 
-def split_spelled(name: str) -> str | None:
-    """The split that the whole name spells: `"train"` for `Training`."""
+def split_named(name: str) -> str | None:
+    """The split that the whole name stands for: `"train"` for `Training`."""
     return _SPLITS.get(name.strip(" .:").lower())
 
 
-def split_mentioned(name: str) -> str | None:
+def split_in_name(name: str) -> str | None:
     """The one split among the name's words: `"train"` for `seg_train` or `TrainSet2`."""
     words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
     found = {_SPLITS.get(re.sub("(set|data)$", "", word)) for word in words} - {None}

@@ -1,6 +1,6 @@
-"""Dividing rows between training and testing, so that the test says something.
+"""Train/test splits that keep classes or groups from leaking into the test set.
 
-A row labelled "unknown" is a stranger. It is of no class to hold out or to keep, and never trains.
+An example labelled "unknown" (a *stranger*) belongs to no class, and never goes to `train`.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _check_share = options.number("between 0 and 1, both excluded", lambda x: (x > 0
 
 
 class Split(NamedTuple):
-    """Indices of rows, in ascending order. Neither side is empty."""
+    """The row indices of each side, in ascending order. Neither side is empty."""
 
     train: Integer[np.ndarray, "train"]
     test: Integer[np.ndarray, "test"]
@@ -32,17 +32,22 @@ class Split(NamedTuple):
 
 @typechecked
 def split_by_class(labels: Names, *, key: Key, test_fraction: Scalar = 0.2) -> Split:
-    """Hold out whole classes, to measure how well a model does on those that it never saw.
+    """Hold out whole classes, to measure generalisation to classes unseen in training.
 
-    `test_fraction` is a share of the classes. Each side gets at least one. Strangers go to `test`.
+    Args:
+        labels: The label of each row. Rows labelled `"unknown"` go to `test`.
+        key: The random key that determines the split.
+        test_fraction: The fraction of the classes to hold out. Each side gets at least one.
 
     >>> train, test = data.split_by_class(list("aabbccddee"), key=jax.random.key(0))
     >>> len(train), len(test)
     (8, 2)
     """
     classes = _shuffled_classes(labels, _generator(key))
-    held = classes < _quota("test_fraction", test_fraction, classes[classes >= 0], "classes")
-    return _split(~held, held)
+    held_out = classes < _held_out_count(
+        "test_fraction", test_fraction, classes[classes >= 0], "classes"
+    )
+    return _split(~held_out, held_out)
 
 
 @typechecked
@@ -52,24 +57,25 @@ def split_by_group(
     """Hold out whole groups, such as encounters, whose rows are too alike to be on both sides.
 
     Args:
-        groups: One for each row. With `range(rows)`, each row is on its own.
-        key: Decides the split.
-        test_fraction: A share of the groups. Each side gets at least one.
-        labels: If given, every class keeps a group in `train`, even if `test` then falls short.
-            Strangers go to `test`, or to neither side if their group is in `train`.
+        groups: The group id of each row. With `range(rows)`, each row is a group of its own.
+        key: The random key that determines the split.
+        test_fraction: The fraction of the groups to hold out. Each side gets at least one.
+        labels: If given, every class keeps a group in `train`, even if that makes `test` smaller
+            than requested. Rows labelled `"unknown"` go to `test`, or to neither side if their
+            group is in `train`.
 
     >>> train, test = data.split_by_group([1, 1, 2, 2], key=jax.random.key(0), labels=list("abab"))
     >>> len(train), len(test)
     (2, 2)
     """
     random = _generator(key)
-    units = _shuffled_groups(groups, random)
+    group_ids = _shuffled_groups(groups, random)
     if labels is None:
-        train = units >= _quota("test_fraction", test_fraction, units, "groups")
+        train = group_ids >= _held_out_count("test_fraction", test_fraction, group_ids, "groups")
     else:
-        classes = _shuffled_classes(labels, random, len(units))
-        train = _kept_rows(classes >= 0, units, classes, test_fraction)
-    return _split(train, ~np.isin(units, units[train]))
+        classes = _shuffled_classes(labels, random, len(group_ids))
+        train = _training_rows(classes >= 0, group_ids, classes, test_fraction)
+    return _split(train, ~np.isin(group_ids, group_ids[train]))
 
 
 @typechecked
@@ -81,16 +87,19 @@ def split_open_set(
     test_fraction: Scalar = 0.2,
     groups: Names | None = None,
 ) -> Split:
-    """Hold out some classes whole and some rows of the others, as `choose_threshold` needs.
+    """Make an open-set split, as `choose_threshold` needs.
+
+    `test` gets all rows of some classes, as unknown queries, and some rows of the other classes, as
+    known queries.
 
     Args:
-        labels: One for each row. Strangers join the classes that are held out whole.
-        key: Decides the split.
-        unknown_fraction: The share of the classes that are absent from `train`.
-        test_fraction: The share of the other classes' rows, or groups, that go to `test`. Each of
-            those classes keeps at least one in `train`.
-        groups: If given, none is on both sides: a row of an unknown class whose group is in `train`
-            is on neither.
+        labels: The label of each row. Rows labelled `"unknown"` join the unknown queries.
+        key: The random key that determines the split.
+        unknown_fraction: The fraction of the classes that are absent from `train`.
+        test_fraction: The fraction of the other classes' rows, or groups, that go to `test`. Each
+            of those classes keeps at least one in `train`.
+        groups: If given, no group is on both sides. A row of an unknown class whose group is in
+            `train` goes to neither side.
 
     >>> labels = np.repeat(np.arange(5), 5)
     >>> train, test = data.split_open_set(labels, key=jax.random.key(0))
@@ -99,12 +108,12 @@ def split_open_set(
     """
     random = _generator(key)
     classes = _shuffled_classes(labels, random)
-    units = _shuffled_groups(groups, random, len(classes))
-    known = classes >= _quota(
+    group_ids = _shuffled_groups(groups, random, len(classes))
+    known = classes >= _held_out_count(
         "unknown_fraction", unknown_fraction, classes[classes >= 0], "classes"
     )
-    train = _kept_rows(known, units, classes, test_fraction)
-    test = ~np.isin(units, units[train])
+    train = _training_rows(known, group_ids, classes, test_fraction)
+    test = ~np.isin(group_ids, group_ids[train])
     if not test[~known].any():
         raise ValueError("Every row of the unknown classes shares its group with a training row.")
     return _split(train, test)
@@ -112,10 +121,14 @@ def split_open_set(
 
 @typechecked
 def split_capped(labels: Names, per_class: Size, *, key: Key, groups: Names | None = None) -> Split:
-    """Train on at most `per_class` rows of each class, and test on the rest and on strangers.
+    """Make a few-shot split: train on at most `per_class` rows per class, and test on the rest.
 
-    With `groups`, a class takes its rows from one group after another, and a spare row whose group
-    is in `train` is on neither side.
+    Args:
+        labels: The label of each row. Rows labelled `"unknown"` never go to `train`.
+        per_class: The largest number of training rows for one class.
+        key: The random key that determines the split.
+        groups: If given, each class takes its training rows from one group after another. A
+            leftover row whose group is in `train` goes to neither side.
 
     >>> train, test = data.split_capped(list("aaaab"), 2, key=jax.random.key(0))
     >>> len(train), len(test)
@@ -123,13 +136,13 @@ def split_capped(labels: Names, per_class: Size, *, key: Key, groups: Names | No
     """
     random = _generator(key)
     classes = _shuffled_classes(labels, random)
-    units = _shuffled_groups(groups, random, len(classes))
-    order = np.lexsort((random.permutation(len(units)), units, classes))
-    place = np.arange(len(order)) - classes[order].searchsorted(classes[order])
+    group_ids = _shuffled_groups(groups, random, len(classes))
+    order = np.lexsort((random.permutation(len(group_ids)), group_ids, classes))
+    rank_in_class = np.arange(len(order)) - classes[order].searchsorted(classes[order])
     train = np.zeros(len(order), bool)
-    train[order] = place < options.size("per_class", per_class)
+    train[order] = rank_in_class < options.size("per_class", per_class)
     train &= classes >= 0
-    return _split(train, ~np.isin(units, units[train]))
+    return _split(train, ~np.isin(group_ids, group_ids[train]))
 
 
 def _generator(key: Key) -> np.random.RandomState:
@@ -160,41 +173,43 @@ def _shuffled_groups(
     return random.permutation(len(distinct))[codes_in(distinct, names, "groups")]
 
 
-def _quota(option: str, fraction: Scalar, units: Integer[np.ndarray, "rows"], kind: str) -> int:
-    """How many of the distinct units to hold out."""
-    share, count = _check_share(option, fraction), len(np.unique(units))
+def _held_out_count(
+    option: str, fraction: Scalar, ids: Integer[np.ndarray, "rows"], kind: str
+) -> int:
+    """How many of the distinct classes or groups to hold out: at least one, and never all."""
+    share, count = _check_share(option, fraction), len(np.unique(ids))
     if count < 2:
         raise ValueError(f"A split needs at least two {kind}, but got {count}.")
     return min(max(round(share * count), 1), count - 1)
 
 
-def _kept_rows(
+def _training_rows(
     eligible: Bool[np.ndarray, "rows"],
     groups: Integer[np.ndarray, "rows"],
     classes: Integer[np.ndarray, "rows"],
     fraction: Scalar,
 ) -> Bool[np.ndarray, "rows"]:
-    """The `eligible` rows that are left to train on once their spare groups are held out."""
+    """The `eligible` rows that remain for training once `fraction` of their groups is held out."""
     train = eligible.copy()
-    train[eligible] = ~_spare_groups(groups[eligible], classes[eligible], fraction)
+    train[eligible] = ~_held_out_rows(groups[eligible], classes[eligible], fraction)
     return train
 
 
-def _spare_groups(
+def _held_out_rows(
     groups: Integer[np.ndarray, "rows"], classes: Integer[np.ndarray, "rows"], fraction: Scalar
 ) -> Bool[np.ndarray, "rows"]:
-    """The rows of the first groups, up to the quota, that no class needs as its last."""
-    quota, held = _quota("test_fraction", fraction, groups, "groups"), []
+    """The rows of the first `fraction` of the groups, skipping any that is a class's last one."""
+    quota, held_out = _held_out_count("test_fraction", fraction, groups, "groups"), []
     pair_groups, pair_classes = np.unique([groups, classes], axis=1)
     remaining = np.bincount(pair_classes)
     ids, starts = np.unique(pair_groups, return_index=True)
     for group, members in zip(ids, np.split(pair_classes, starts[1:]), strict=True):
-        if len(held) < quota and remaining[members].min() > 1:
+        if len(held_out) < quota and remaining[members].min() > 1:
             remaining[members] -= 1
-            held.append(group)
-    if not held:
+            held_out.append(group)
+    if not held_out:
         raise ValueError("No row or group can be held out: each is the only one of some class.")
-    return np.isin(groups, held)
+    return np.isin(groups, held_out)
 
 
 def _split(train: Bool[np.ndarray, "rows"], test: Bool[np.ndarray, "rows"]) -> Split:

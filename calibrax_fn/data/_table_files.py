@@ -1,4 +1,4 @@
-"""What a table's file holds, from the library for its format."""
+"""Reading the raw content of table files, with the library for each format."""
 
 import bz2
 import contextlib
@@ -45,7 +45,7 @@ def format_suffix(file: Path) -> str:
 
 
 @contextlib.contextmanager
-def _naming(file: Path) -> Iterator[None]:
+def _errors_name_file(file: Path) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, PermissionError, ModuleNotFoundError):
@@ -55,7 +55,7 @@ def _naming(file: Path) -> Iterator[None]:
 
 
 def _content(file: Path) -> bytes:
-    with _naming(file):
+    with _errors_name_file(file):
         return _UNPACK.get(file.suffix.lower(), bytes)(file.read_bytes())
 
 
@@ -78,15 +78,15 @@ def read_lines(file: Path, encoding: str | None) -> list[str]:
             'UTF-8, or pass its `encoding`, such as "cp1252" or "utf-16-le". A workbook or a '
             "Parquet file needs its usual suffix."
         ) from error
-    # Files that were joined end to end repeat their mark.
+    # Concatenated files repeat their byte-order mark.
     return [line.removeprefix("\N{BYTE ORDER MARK}") for line in io.StringIO(text, None)]
 
 
 def read_records(file: Path, encoding: str | None) -> dict[int, dict[str, Any]]:
-    """The objects of a JSON Lines file or of a JSON array, each under its number."""
+    """The objects of a JSON Lines file or a JSON array, keyed by line or row number."""
     lines = read_lines(file, encoding)
     if next((line for line in lines if line.strip()), "").lstrip().startswith("["):
-        with _naming(file):
+        with _errors_name_file(file):
             records = dict(enumerate(json.loads("".join(lines)), 1))
     else:
         records = {n: _parsed(file, n, line) for n, line in enumerate(lines, 1) if line.strip()}
@@ -111,7 +111,7 @@ def read_sheets(file: Path) -> dict[str, list[list[str]]]:
         from python_calamine import CalamineWorkbook
     content, sheets = _content(file), {}
     merged = format_suffix(file) != ".ods"
-    with _naming(file):
+    with _errors_name_file(file):
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
         for name in workbook.sheet_names:
             sheet = workbook.get_sheet_by_name(name, load_merged_cells=merged)
@@ -125,13 +125,13 @@ def read_sheets(file: Path) -> dict[str, list[list[str]]]:
 
 def parquet_header(file: Path) -> list[str]:
     """The names of the columns."""
-    with _naming(file):
+    with _errors_name_file(file):
         return _parquet(file).schema.names
 
 
 def read_parquet(file: Path, names: list[str]) -> Any:
-    """An Arrow table of these columns alone: the others may hold whole photos."""
-    with _naming(file):
+    """Read only these columns into an Arrow table, since the others may hold whole photos."""
+    with _errors_name_file(file):
         return _parquet(file).read(names)
 
 
@@ -142,7 +142,7 @@ def _parquet(file: Path) -> Any:
 
 
 def as_text(cell: Any) -> str:
-    """A cell as it would be typed. Workbooks, and columns with gaps, hold 7 as the float 7.0."""
+    """A cell as text. Whole floats lose their `.0`, as workbooks and nullable columns add it."""
     if isinstance(cell, str):
         return cell
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):

@@ -1,4 +1,4 @@
-"""Named columns of text from a table, as people, spreadsheets and programs save one."""
+"""Reading named columns of text from a table, whatever its format."""
 
 import itertools
 import os
@@ -43,21 +43,25 @@ def read_table(
     quoted: bool | None = None,
     sheet: str | None = None,
 ) -> dict[str, Texts]:
-    """The named columns of a table, each as an array of Python strings.
+    """Read the named columns of a table as arrays of Python strings.
 
-    The header is the first row that names all the columns, in any letter case. Rows above it, empty
-    rows and spaces around a cell are ignored. No cell is interpreted: `NA` and `007` stay as they
-    are, and the number 7 is `"7"`.
+    The header is the first row that contains all the column names, in any letter case. Rows above
+    it, empty rows and spaces around a cell are ignored. Cells are never parsed: `NA` and `007` stay
+    as they are, and the number 7 becomes `"7"`.
 
     Args:
-        file: A data frame, or a file whose suffix tells its format: a workbook, Parquet, JSON
-            Lines, or else text with commas, semicolons, tabs or bars. Text may be compressed.
-        columns: The columns to read, which are the keys of the result.
-        allow_empty: Those of them that may have empty cells. In the others, one is an error.
-        encoding: Needed for text that is not UTF-8 and has no byte-order mark.
-        quoted: Whether double quotes enclose cells, as in standard CSV, or are part of the texts.
-            By default the file tells, and an error asks where it cannot.
-        sheet: The sheet of a workbook, if more than one has the columns.
+        file: A data frame, or a file whose suffix gives its format: a workbook, Parquet, JSON
+            Lines, or else text delimited by commas, semicolons, tabs or bars. Text may be
+            compressed.
+        columns: The names of the columns to read.
+        allow_empty: The columns that may have empty cells. In any other, an empty cell is an error.
+        encoding: Required for text that is not UTF-8 and has no byte-order mark.
+        quoted: Whether double quotes enclose cells, as in standard CSV, or are part of the text. By
+            default this is inferred, and an ambiguous file raises an error.
+        sheet: The sheet of a workbook to read, if more than one has the columns.
+
+    Returns:
+        A dict from each name in `columns` to its array.
 
     >>> _ = Path("queries.csv").write_text("Text;Intent\\nWhere is my card?;007\\n")
     >>> data.read_table("queries.csv", "text", "intent")["intent"].tolist()
@@ -90,7 +94,7 @@ def read_table(
 
 
 def source_name(file: FilePath | Frame) -> str:
-    """What an error calls the table."""
+    """The table's name in error messages."""
     return "the data frame" if isinstance(file, Frame) else str(file)
 
 
@@ -99,12 +103,12 @@ def frame_header(frame: Any) -> list[Any]:
     return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
-def _names_all(cells: Sequence[str], columns: Sequence[str]) -> bool:
+def _has_all_columns(cells: Sequence[str], columns: Sequence[str]) -> bool:
     return set(map(canonical_name, columns)).issubset(map(canonical_name, cells))
 
 
-def _nearest(headers: Iterable[Sequence[str]], columns: Sequence[str]) -> Sequence[str]:
-    """The one that is most like the header, to show in an error."""
+def _likeliest_header(headers: Iterable[Sequence[str]], columns: Sequence[str]) -> Sequence[str]:
+    """The row that most resembles the wanted header, to show in an error."""
     wanted = set(map(canonical_name, columns))
     return max(
         map(delimited.trimmed, headers),
@@ -113,7 +117,7 @@ def _nearest(headers: Iterable[Sequence[str]], columns: Sequence[str]) -> Sequen
     )
 
 
-def _places(source: object, header: Sequence[Any], columns: Sequence[str]) -> list[int]:
+def _column_indices(source: object, header: Sequence[Any], columns: Sequence[str]) -> list[int]:
     """Where each column is in the header."""
     names = [canonical_name(str(name)) for name in header]
     if missing := [name for name in columns if canonical_name(name) not in names]:
@@ -126,15 +130,17 @@ def _places(source: object, header: Sequence[Any], columns: Sequence[str]) -> li
     return [names.index(canonical_name(name)) for name in columns]
 
 
-def _picked(header: list[str], places: list[int], rows: Iterable[tuple[int, list[str]]]) -> _Rows:
-    """The cells at `places`. Tables that were joined end to end repeat their header."""
+def _select_cells(
+    header: list[str], indices: list[int], rows: Iterable[tuple[int, list[str]]]
+) -> _Rows:
+    """The cells at `indices`, skipping the repeated headers of concatenated tables."""
     names = list(map(canonical_name, delimited.trimmed(header)))
     for number, row in rows:
         cells = delimited.trimmed(row)
         if cells and not (
             canonical_name(cells[0]) == names[0] and list(map(canonical_name, cells)) == names
         ):
-            yield number, [cells[place] if place < len(cells) else "" for place in places]
+            yield number, [cells[index] if index < len(cells) else "" for index in indices]
 
 
 def _text_rows(
@@ -145,17 +151,21 @@ def _text_rows(
     delimiters = "\t" * (table_files.format_suffix(file) == ".tsv") + _DELIMITERS
 
     def guesses() -> Iterator[tuple[int, str, list[str]]]:
-        for (start, line), mark in itertools.product(
+        for (start, line), candidate in itertools.product(
             enumerate(lines[:_LINES_TO_HEADER]), delimiters
         ):
-            yield start, mark, delimited.header_cells(line, mark)
+            yield start, candidate, delimited.header_cells(line, candidate)
 
     with delimited.any_cell_size():
-        found = next((guess for guess in guesses() if _names_all(guess[2], columns)), None)
-        start, delimiter, header = found or (0, ",", _nearest((g[2] for g in guesses()), columns))
-        places = _places(file, header, columns)
+        found = next((guess for guess in guesses() if _has_all_columns(guess[2], columns)), None)
+        start, delimiter, header = found or (
+            0,
+            ",",
+            _likeliest_header((g[2] for g in guesses()), columns),
+        )
+        indices = _column_indices(file, header, columns)
         rows = delimited.rows_below(delimited.Text(str(file), lines, delimiter), start, quoted)
-    return _picked(list(header), places, rows)
+    return _select_cells(list(header), indices, rows)
 
 
 def _workbook_rows(file: Path, columns: Sequence[str], sheet: str | None) -> _Rows:
@@ -166,33 +176,35 @@ def _workbook_rows(file: Path, columns: Sequence[str], sheet: str | None) -> _Ro
     starts = {
         name: found[0]
         for name, rows in tops.items()
-        if (found := [n for n, cells in enumerate(rows) if _names_all(cells, columns)])
+        if (found := [n for n, cells in enumerate(rows) if _has_all_columns(cells, columns)])
     }
     if len(starts) > 1:
         raise ValueError(f"The sheets {list(starts)} of {file} have these columns: pass `sheet`.")
     if not starts:
-        _places(file, _nearest(itertools.chain(*tops.values()), columns), columns)
+        _column_indices(file, _likeliest_header(itertools.chain(*tops.values()), columns), columns)
     ((name, start),) = starts.items()
     header, *rows = sheets[name][start:]
-    return _picked(header, _places(file, header, columns), enumerate(rows, start + 2))
+    return _select_cells(header, _column_indices(file, header, columns), enumerate(rows, start + 2))
 
 
 def _json_rows(file: Path, columns: Sequence[str], encoding: str | None) -> _Rows:
     records = table_files.read_records(file, encoding)
     header = list(dict.fromkeys(itertools.chain.from_iterable(records.values())))
-    keys = [header[place] for place in _places(file, header, columns)]
+    keys = [header[index] for index in _column_indices(file, header, columns)]
     return ((number, list(map(record.get, keys))) for number, record in records.items())
 
 
 def _parquet_rows(file: Path, columns: Sequence[str]) -> _Rows:
     header = table_files.parquet_header(file)
-    keys = [header[place] for place in _places(file, header, columns)]
+    keys = [header[index] for index in _column_indices(file, header, columns)]
     return _frame_rows(table_files.read_parquet(file, list(dict.fromkeys(keys))), columns)
 
 
 def _frame_rows(frame: Any, columns: Sequence[str]) -> _Rows:
     header = frame_header(frame)
-    chosen = [frame[header[place]] for place in _places(source_name(frame), header, columns)]
+    chosen = [
+        frame[header[index]] for index in _column_indices(source_name(frame), header, columns)
+    ]
     # As lists, in the order of the rows. NumPy would round long integers in a column with gaps.
     cells = (part.to_pylist() if hasattr(part, "to_pylist") else part.to_list() for part in chosen)
     return enumerate(zip(*cells, strict=True), 1)

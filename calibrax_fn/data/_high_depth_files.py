@@ -1,4 +1,4 @@
-"""The samples and tags of photos with more than 8 bits, which Pillow cuts short or misreads."""
+"""Reading photos with more than 8 bits per channel, which Pillow truncates or misreads."""
 
 import re
 import struct
@@ -14,7 +14,7 @@ from calibrax_fn.data._levels import Samples
 from calibrax_fn.data._tables import FilePath
 
 # Phones reach 200 megapixels, and cameras that shift their sensor just over 400.
-MOST_PIXELS = 500_000_000
+MAX_PIXELS = 500_000_000
 
 _NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*+)++(\d++)){3}\s")
 _PNG_BIT_DEPTH = 24
@@ -23,8 +23,8 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
 _TIFF_COLOURS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3}
 
 
-def deep_tiff(path: FilePath) -> tuple[Samples, int] | None:
-    """The samples and orientation of a TIFF's first page, if it is deep and grey or RGB."""
+def high_depth_tiff(path: FilePath) -> tuple[Samples, int] | None:
+    """The samples and orientation of a TIFF's first page, if it is grey or RGB and over 8 bits."""
     with needs_extra("data"):
         import tifffile
     with tifffile.TiffFile(path) as tiff:
@@ -35,7 +35,7 @@ def deep_tiff(path: FilePath) -> tuple[Samples, int] | None:
         bits = int(np.max(page.bitspersample))
         if bits <= 8 or colours is None:
             return None
-        if page.imagewidth * page.imagelength > MOST_PIXELS:
+        if page.imagewidth * page.imagelength > MAX_PIXELS:
             raise Image.DecompressionBombError
         # The axes are planes, depth, height, width, and the samples within a plane.
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
@@ -66,8 +66,8 @@ def _tiff_ranges(tags: Any, dtype: np.dtype, bits: int) -> list[tuple[float, flo
     return [*stated, (0, 2**bits - 1)]
 
 
-def deep_samples(path: FilePath, photo: Image.Image) -> Samples | None:
-    """The samples of a photo that Pillow has opened, if it is deep."""
+def high_depth_samples(path: FilePath, photo: Image.Image) -> Samples | None:
+    """The samples of a photo that Pillow has opened, or `None` if it has at most 8 bits."""
     if photo.format in ("PNG", "PPM"):
         content = Path(path).read_bytes()
         if photo.format == "PNG" and content[_PNG_BIT_DEPTH] == 16:
@@ -116,7 +116,7 @@ def _significant_bits(content: bytes) -> bytes:
 
 
 def _scaled_up(values: Integer[np.ndarray, "*shape"], bits: int) -> bool:
-    """Whether the samples were stretched to 16 bits, as PNG asks and some cameras do not do."""
+    """Whether the samples were scaled up to 16 bits. PNG requires it, but some cameras do not."""
     step = 2 ** (16 - bits)
     stretched = values // step * np.float32(65535 / (2**bits - 1))
     return not (values % step).any() or bool((np.abs(values - stretched) <= 1).all())
