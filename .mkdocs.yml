@@ -4,31 +4,36 @@ site_description: Deep metric learning for JAX, as pure functions over pytrees.
 use_directory_urls: false
 
 nav:
-  - index.md
-  - Learning:
+  - Get started:
+      - index.md
+      - examples.md
       - choosing.md
+      - migrating.md
+  - Train an embedding:
+      - data.md
+      - backbones.md
+      - training.md
       - losses.md
       - miners.md
       - references.md
-      - training.md
-      - scaling.md
       - checkpoints.md
       - reproducibility.md
-  - Using:
-      - examples.md
-      - data.md
-      - backbones.md
+  - Evaluate, search and identify:
       - evaluation.md
       - decisions.md
+  - Write your own loss:
+      - custom-losses.md
+  - Scale up:
+      - scaling.md
+      - benchmarks.md
+      - speed.md
   - API reference:
       - api.md
+      - api-custom.md
       - api-data.md
       - api-backbones.md
       - api-plots.md
-  - About:
-      - migrating.md
-      - benchmarks.md
-      - speed.md
+  - Contribute:
       - architecture.md
       - development.md
 
