@@ -69,6 +69,7 @@ def read_table(
     """
     if not columns:
         raise TypeError('Name the columns to read, as in `read_table(file, "text", "label")`.')
+    allow_empty = [allow_empty] if isinstance(allow_empty, str) else allow_empty
     columns, source, unit = tuple(dict.fromkeys(columns)), source_name(file), "Row"
     if isinstance(file, Frame):
         rows = _frame_rows(file, columns)
