@@ -119,7 +119,7 @@ def choose_threshold(
 
     Returns:
         The threshold, for `with_threshold`. It lies midway between the best scores of the queries
-        just below and just above it.
+            just below and just above it.
 
     >>> gallery = cfn.build_gallery(jnp.eye(3)[:2], ["cat", "dog"])
     >>> query = jnp.array([[4.0, 0.0, 3.0], [0.0, 4.0, 3.0], [0.0, 0.0, 1.0]])

@@ -91,7 +91,7 @@ def retrieval_metrics(
 
     Returns:
         A dict from each metric's name to its mean. `queries` is the number of queries that were
-        scored, and `skipped` the number with no match.
+            scored, and `skipped` the number with no match.
 
     >>> emb = jnp.array([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
     >>> cfn.retrieval_metrics(emb, ["cat", "cat", "dog"], include=("map", "skipped"))
@@ -135,7 +135,7 @@ def per_query_metrics(
 
     Returns:
         A dict from each metric's name to an array with one value per query, which is NaN if the
-        query has no match.
+            query has no match.
 
     >>> emb = jnp.array([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
     >>> cfn.per_query_metrics(emb, [4, 4, 9])["recall@1"].tolist()

@@ -43,7 +43,7 @@ def top_k(
 
     Returns:
         The pair `(scores, indices)`, each of shape `(queries, k)`, nearest first. A score is the
-        cosine similarity or, for the other distances, minus the distance.
+            cosine similarity or, for the other distances, minus the distance.
 
     >>> emb = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 0.1]])
     >>> cfn.top_k(emb, k=1)[1].tolist()

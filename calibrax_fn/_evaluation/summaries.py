@@ -26,7 +26,8 @@ def per_class_metrics(per_query: PerQuery, query_labels: Names) -> dict[Name, di
 
     Returns:
         For each label, the mean of each metric and, under `queries`, the number of queries that
-        were scored. A class whose queries were all skipped is omitted, as `"unknown"` always is.
+            were scored. A class whose queries were all skipped is omitted, as `"unknown"` always
+            is.
 
     >>> cfn.per_class_metrics({"map": np.array([1.0, 0.5, np.nan])}, ["cat", "cat", "dog"])
     {'cat': {'map': 0.75, 'queries': 2}}

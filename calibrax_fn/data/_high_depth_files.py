@@ -116,7 +116,7 @@ def _significant_bits(content: bytes) -> bytes:
 
 
 def _scaled_up(values: Integer[np.ndarray, "*shape"], bits: int) -> bool:
-    """Whether the samples were scaled up to 16 bits. PNG requires it, but some cameras do not."""
+    """Whether the samples were scaled up to 16 bits. PNG requires it, but some cameras skip it."""
     step = 2 ** (16 - bits)
     stretched = values // step * np.float32(65535 / (2**bits - 1))
     return not (values % step).any() or bool((np.abs(values - stretched) <= 1).all())
