@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Integer
 
 from calibrax_fn._contract import options
 from calibrax_fn._contract.typechecking import typechecked
-from calibrax_fn._contract.types import AnyArray, Scalar, Size
+from calibrax_fn._contract.types import AnyArray, Distance, Scalar, Size
 from calibrax_fn._evaluation.identities import (
     UNKNOWN,
     Name,
@@ -71,7 +71,7 @@ def build_gallery(
     *,
     class_names: Names | None = None,
     threshold: Scalar = -math.inf,
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     method: str = "nearest",
     k: Size = 5,
 ) -> Gallery:

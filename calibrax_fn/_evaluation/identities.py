@@ -36,6 +36,10 @@ class UnknownLabel(str):
     """A label of the user's choice, such as `"?"`, that is treated like `"unknown"`."""
 
 
+class UnknownCode(int):
+    """The same for an integer marker, such as -1."""
+
+
 def canonical_name(name: str) -> str:
     """Normalise case, separators and final punctuation: `Class Name:` becomes `class_name`."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".:")
@@ -44,9 +48,9 @@ def canonical_name(name: str) -> str:
 
 def is_unknown(name: Any) -> bool:
     """Whether a label marks a stranger."""
-    return isinstance(name, str) and (
-        isinstance(name, UnknownLabel) or name.strip().lower() == UNKNOWN
-    )
+    if isinstance(name, UnknownLabel | UnknownCode):
+        return True
+    return isinstance(name, str) and name.strip().lower() == UNKNOWN
 
 
 def strangers_in(labels: Sequence[Name]) -> Bool[np.ndarray, "rows"]:
@@ -83,7 +87,7 @@ def as_labels(
         return labels
     # A plain string that equals an `UnknownLabel` in the same column also marks a stranger.
     markers = {label for label in labels if is_unknown(label)}
-    warn_of_look_alikes("labels", distinct, [*known, *sorted(markers)])
+    warn_of_look_alikes("labels", distinct, [*known, *sorted(markers, key=str)])
     return [UNKNOWN if label in markers else label for label in labels]
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
 from calibrax_fn._contract.typechecking import typechecked
-from calibrax_fn._contract.types import Size
+from calibrax_fn._contract.types import Distance, Size
 from calibrax_fn._evaluation.comparison import Comparison, compare
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.pairing import warn_if_most_are_skipped
@@ -65,7 +65,7 @@ def retrieval_metrics(
     *,
     ks: Sequence[Size] = (1, 5, 10),
     include: Sequence[str] | None = None,
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     query_groups: Names | None = None,
     gallery_groups: Names | None = None,
     progress: bool = True,
@@ -125,7 +125,7 @@ def per_query_metrics(
     *,
     ks: Sequence[Size] = (1, 5, 10),
     include: Sequence[str] | None = None,
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     query_groups: Names | None = None,
     gallery_groups: Names | None = None,
     progress: bool = True,

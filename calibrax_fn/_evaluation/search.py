@@ -11,7 +11,7 @@ from calibrax_fn._blocked.blocks import ScoreMatrix, map_blocks
 from calibrax_fn._contract import options
 from calibrax_fn._contract.placement import on_any_mesh
 from calibrax_fn._contract.typechecking import typechecked
-from calibrax_fn._contract.types import Size
+from calibrax_fn._contract.types import Distance, Size
 from calibrax_fn._evaluation.scoring import (
     Items,
     Queries,
@@ -28,7 +28,7 @@ _WIDEST_TILE = 128
 
 @typechecked
 def top_k(
-    query: Queries, gallery: Items | None = None, k: Size = 10, *, distance: str = "cosine"
+    query: Queries, gallery: Items | None = None, k: Size = 10, *, distance: Distance = "cosine"
 ) -> Neighbours:
     """Find each query's `k` nearest neighbours in the gallery, exactly.
 

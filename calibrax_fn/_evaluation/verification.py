@@ -8,6 +8,7 @@ import numpy as np
 from calibrax_fn._contract import options
 from calibrax_fn._contract.progress import progress_bar
 from calibrax_fn._contract.typechecking import typechecked
+from calibrax_fn._contract.types import Distance
 from calibrax_fn._evaluation.comparison import Comparison, compare
 from calibrax_fn._evaluation.identities import Names
 from calibrax_fn._evaluation.pair_counts import ScoreCounts, count_pairs
@@ -32,7 +33,7 @@ def global_metrics(
     gallery_labels: Names | None = None,
     *,
     include: Sequence[str] = ("gap", "auc", "eer"),
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     query_groups: Names | None = None,
     gallery_groups: Names | None = None,
     progress: bool = True,

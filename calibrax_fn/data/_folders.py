@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrax_fn._contract import options
+from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._contract.types import Size
 from calibrax_fn.data._decoding import photo_suffixes
@@ -40,7 +41,7 @@ def photo_folder(root: FilePath, *, depth: Size = 1, split_depth: Size | None = 
     >>> data.photo_folder("insects").labels.tolist()
     ['ant']
     """
-    root, levels = Path(root).absolute(), options.size("depth", depth)
+    root, levels = local_path(root).absolute(), options.size("depth", depth)
     files = list(_files(root, ()))
     folders = {
         file: file.parts[len(root.parts) : -1]

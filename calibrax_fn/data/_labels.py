@@ -11,6 +11,7 @@ from calibrax_fn._contract.types import AnyArray
 from calibrax_fn._evaluation.identities import (
     Name,
     Names,
+    UnknownCode,
     UnknownLabel,
     as_cells,
     as_labels,
@@ -88,9 +89,8 @@ def decode_labels(
 ) -> Shaped[np.ndarray, "*shape"]:
     """Convert integers from `encode_labels` back to class names.
 
-    If `unknown` was a string, such as `"?"`, it comes back as a subclass of `str` that splits,
-    galleries and metrics treat like `"unknown"`. An integer comes back as a plain integer, which
-    they treat as an ordinary class.
+    The `unknown` marker comes back as a subclass of `str` or `int`, which splits, galleries and
+    metrics treat like `"unknown"`.
 
     >>> (labels,), encoding = data.encode_labels(["bee", "?", "ant"], unknown="?")
     >>> data.decode_labels(encoding, labels).tolist()
@@ -101,7 +101,8 @@ def decode_labels(
     if wrong.size:
         raise ValueError(f"Label {wrong[0]} is none of the {encoding.num_classes} encoded classes.")
     marker = encoding.unknown
-    stranger = UnknownLabel(marker) if isinstance(marker, str) else marker
+    kind = UnknownLabel if isinstance(marker, str) else UnknownCode
+    stranger = None if marker is None else kind(marker)
     names = np.array([*encoding.class_names, stranger], object)
     return np.asarray(names[np.minimum(codes, len(encoding.class_names))], object)
 

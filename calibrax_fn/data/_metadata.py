@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrax_fn._contract import options
+from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.identities import UnknownLabel
 from calibrax_fn.data._folders import first_few
@@ -68,7 +69,7 @@ def photo_table(
     table = read_table(
         file, *columns, allow_empty=optional, encoding=encoding, quoted=quoted, sheet=sheet
     )
-    default_root = Path() if isinstance(file, Frame) else Path(file).parent
+    default_root = Path() if isinstance(file, Frame) else local_path(file).parent
     root = Path(default_root if root is None else root).absolute()
     paths = [str(root / cell.replace("\\", "/")) for cell in table[path]]
     if missing := [photo for photo in paths if not Path(photo).is_file()]:

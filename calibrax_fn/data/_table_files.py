@@ -25,7 +25,8 @@ JSON = {".jsonl", ".ndjson", ".json"}
 
 def _unzipped(content: bytes) -> bytes:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+        files = (entry.filename for entry in archive.infolist() if not entry.is_dir())
+        names = [name for name in files if not name.startswith("__MACOSX/")]
         if len(names) != 1:
             raise ValueError(f"it holds {len(names)} files, not one, so unpack it first")
         return archive.read(names[0])

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from jaxtyping import Shaped
 
+from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.typechecking import typechecked
 from calibrax_fn._evaluation.identities import canonical_name
 from calibrax_fn.data import _delimited as delimited
@@ -73,7 +74,7 @@ def read_table(
     columns, source, unit = tuple(dict.fromkeys(columns)), source_name(file), "Row"
     if isinstance(file, Frame):
         rows = _frame_rows(file, columns)
-    elif (suffix := table_files.format_suffix(path := Path(file))) in table_files.WORKBOOKS:
+    elif (suffix := table_files.format_suffix(path := local_path(file))) in table_files.WORKBOOKS:
         rows = _workbook_rows(path, columns, sheet)
     elif suffix in table_files.PARQUET:
         rows = _parquet_rows(path, columns)

@@ -12,7 +12,7 @@ from calibrax_fn._contract import options
 from calibrax_fn._contract.extras import needs_extra
 from calibrax_fn._contract.positional import by_position
 from calibrax_fn._contract.typechecking import typechecked
-from calibrax_fn._contract.types import Size
+from calibrax_fn._contract.types import Distance, Size
 from calibrax_fn._decisions.gallery import Gallery, check_fits
 from calibrax_fn._decisions.open_set import check_held_out
 from calibrax_fn._decisions.prediction import predict
@@ -48,7 +48,7 @@ def embedding(
     labels: Names,
     *,
     method: str = "pca",
-    distance: str = "cosine",
+    distance: Distance = "cosine",
     ax: Axes | None = None,
 ) -> Axes:
     """Plot the embeddings in two dimensions, coloured by class.

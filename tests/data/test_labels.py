@@ -48,3 +48,10 @@ def test_a_decoded_marker_is_still_a_strangers():
     assert cfn.build_gallery(np.eye(3), names).class_names == ("a", "unknown")
     with pytest.warns(UserWarning, match="'oos' and 'OOS'"):
         data.encode_labels(["a", "OOS"], unknown="oos")
+
+
+def test_an_integer_marker_still_marks_strangers_once_decoded():
+    (codes,), encoding = data.encode_labels([4, -1, 4, -1], unknown=-1)
+    labels = data.decode_labels(encoding, codes)
+    assert labels.tolist() == [4, -1, 4, -1]
+    assert cfn.retrieval_metrics(np.eye(4), labels)["skipped"] == 2

@@ -1,5 +1,6 @@
 import csv
 import datetime
+import zipfile
 
 import openpyxl
 import pandas as pd
@@ -206,3 +207,13 @@ def test_stray_quotes_within_one_row_or_one_column(tmp_path, text):
     with pytest.raises(ValueError, match="ambiguous"):
         data.read_table(tmp_path / "t.tsv", "text")
     assert data.read_table(tmp_path / "t.tsv", "text", quoted=False)["text"][0] == '"Opened'
+
+
+def test_a_zipped_folder_in_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with zipfile.ZipFile(tmp_path / "t.csv.zip", "w") as archive:
+        archive.mkdir("t")
+        archive.writestr("t/t.csv", "label,sublabel\n,a\n")
+    assert data.read_table("~/t.csv.zip", "sublabel")["sublabel"].tolist() == ["a"]
+    with pytest.raises(ValueError, match="has no 'label'"):
+        data.read_table("~/t.csv.zip", "label", "sublabel", allow_empty="sublabel")

@@ -19,6 +19,7 @@ from tests.grid import (
     every_pair_loss,
     float64,
     normal,
+    table_of,
     value_and_grads,
 )
 
@@ -121,8 +122,9 @@ class TestEveryLoss:
             lines = jax.jit(function).lower(batch()[0]).as_text().splitlines()
             return ["HIGHEST" in line for line in lines if "dot_general" in line]
 
-        assert set(program()) == {True}
-        assert not all(program(precision="default"))
+        # The centre loss has no product.
+        assert set(program()) == ({True} if case.takes("precision") else set())
+        assert not (case.takes("precision") and all(program(precision="default")))
 
     def test_memory_is_quadratic_at_worst(self, case):
         size = 1200
@@ -134,7 +136,8 @@ class TestEveryLoss:
 @every_class_loss
 @pytest.mark.parametrize("sign", [1, -1])
 def test_an_embedding_on_or_opposite_its_proxy(case, sign):
-    emb = sign * case.params.weight.reshape(len(case.params.weight), -1, DIM)[LABELS, 0]
+    weight = table_of(case.params).weight
+    emb = sign * weight.reshape(len(weight), -1, DIM)[LABELS, 0]
     value, (by_params, by_emb, by_options) = value_and_grads(case, emb, LABELS)
     assert_bounded((value, by_params, by_emb), 300)
     # The slope by a temperature is rightly as large as 2 / temperature².

@@ -156,7 +156,7 @@ def test_mining_a_combination_mines_each_part():
     loss = cfn.mined_loss(cfn.combined_loss(parts), cfn.mine_batch_hard)
     _, aux = loss(params, EMB, LABELS, has_aux=True)
     alone = {k: cfn.mined_loss(v, cfn.mine_batch_hard)(None, EMB, LABELS) for k, v in parts.items()}
-    assert_close(aux, alone)
+    assert_close({name: aux[name] for name in parts}, alone)
 
 
 def test_a_combination_is_the_weighted_sum_and_hides_masked_rows():
