@@ -58,7 +58,7 @@ class Gallery(eqx.Module):
     threshold: float
     calibration: Calibration | None
     class_names: tuple[Name, ...] = eqx.field(static=True)
-    distance: str = eqx.field(static=True)
+    distance: Distance = eqx.field(static=True)
     method: str = eqx.field(static=True)
     k: int = eqx.field(static=True)
     enrolled_since: int = eqx.field(static=True, default=0)

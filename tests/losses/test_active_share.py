@@ -32,7 +32,7 @@ ACTIVE = {
     "ranked_list": ({}, lambda d: np.where(POS, d > 0.8, d < 1.2)[POS | NEG]),
     "threshold_consistent_margin": ({}, lambda d: np.where(POS, d >= 0.1, d <= 0.5)[POS | NEG]),
     "lifted_structure": ({"pos_margin": 3.8}, None),
-    "generalized_lifted_structure": ({"pos_margin": 4.0}, None),
+    "generalized_lifted_structure": ({"pos_margin": 4.6}, None),
 }
 
 

@@ -148,7 +148,8 @@ def test_adaface_keeps_running_statistics_of_the_kept_rows():
 def test_centres_move_by_the_papers_rule_in_the_trainer():
     key, adamw, start = jax.random.key(0), optax.adamw(0.1), cfn.Centers(PROXIES)
     state = cfn.init_train_state(eqx.nn.Identity(), start, adamw, key=key)
-    state, _ = cfn.make_train_step(cfn.center_loss, adamw)(state, EMB, LABELS, where=WHERE)
+    with jax.numpy_dtype_promotion("standard"):
+        state, _ = cfn.make_train_step(cfn.center_loss, adamw)(state, EMB, LABELS, where=WHERE)
     expected = float64(PROXIES.weight[:, 0])
     for label in set(LABELS[WHERE]):
         rows = EMB[WHERE & (label == LABELS)]

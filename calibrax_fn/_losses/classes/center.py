@@ -87,7 +87,7 @@ def center_loss(
     plain: Any = params
     scores = class_scores(plain.proxies, emb, labels, key, where)
     centers, labels = jnp.asarray(scores.table.weight)[:, 0], jnp.asarray(labels)
-    offsets = emb - centers[labels]
+    offsets = jnp.asarray(emb) - centers[labels]
     value = reduce_terms(jnp.square(offsets).sum(1) / 2, reduction, where=scores.where)
     if not has_aux:
         return value
