@@ -108,7 +108,7 @@ def _remedy(name: str, keyword: str, value: Any, annotation: Any) -> Exception |
         advice = (
             "must be one integer for each row. Use `labels.ravel()` for a column and "
             "`labels.argmax(1)` for one-hot labels. With multi-hot labels, call the loss's "
-            "`..._from_similarity` twin with the positives `labels @ labels.T > 0`."
+            "`..._from_similarity` form with the positives `labels @ labels.T > 0`."
         )
     elif keyword.endswith("labels") and not _holds_integers(value):
         advice = "must be an array of integers. `data.encode_labels` numbers names from 0."

@@ -29,7 +29,7 @@ def guide():
     """Only the definitions: the calls run with the other pages."""
     names = {}
     for node in ast.parse("".join(BLOCKS)).body:
-        if not isinstance(node, ast.Assign) or ast.unparse(node).startswith("Pairs"):
+        if not isinstance(node, ast.Assign | ast.Expr) or ast.unparse(node).startswith("Pairs"):
             exec(ast.unparse(node), names)
     return names
 
@@ -155,3 +155,29 @@ def test_centres_move_by_the_papers_rule_in_the_trainer():
         rows = EMB[WHERE & (label == LABELS)]
         expected[label] -= 0.5 * (expected[label] - rows).sum(0) / (1 + len(rows))
     assert_close(state.loss_params.proxies.weight[:, 0], expected)
+
+
+def test_results_and_options_of_the_wrong_shape():
+    pairs, scores = custom.pair_scores(EMB, LABELS), custom.class_scores(PROXIES, EMB, LABELS)
+    for formula in (lambda block: block.scores.sum(1), lambda block: (block.scores.sum(), 1)):
+        with pytest.raises(ValueError, match=r"must return `\(sums, counts\)`"):
+            custom.reduce_rows(formula, pairs)
+    with pytest.raises(ValueError, match=r"`margin` has shape \(16,\).*per_row"):
+        custom.cross_entropy(scores, target=lambda own, margin: own - margin, margin=np.ones(16))
+
+
+def test_anchors_with_no_terms_are_left_out(guide):
+    def loss(emb):
+        pairs = custom.pair_scores(emb, LABELS, WHERE)
+        return custom.reduce_rows(guide["softmax_terms"], pairs, temperature=0.5)
+
+    value, grad = jax.value_and_grad(loss)(EMB)
+    expected = CASE["nca"].expected(EMB[WHERE], LABELS[WHERE], scale=2.0, distance="cosine")
+    assert_close(value, expected)
+    assert np.isfinite(grad).all()
+
+
+def test_the_active_share_of_your_own_triplets(guide):
+    pairs = custom.pair_scores(EMB, LABELS, distance="l2_squared")
+    aux = custom.reduce_positives(guide["weighted_hinge"], pairs, has_aux=True, margin=0.2)[1]
+    assert_close(aux, cfn.triplet_loss(None, EMB, LABELS, mining="all", has_aux=True)[1])

@@ -1,4 +1,4 @@
-"""AdaFace, whose margin adapts to the length of each embedding."""
+"""AdaFace, whose margin adapts to the norm of each embedding."""
 
 from typing import Any, Unpack
 
@@ -33,7 +33,7 @@ class AdaFaceParams(eqx.Module):
 
     Attributes:
         proxies: The classes, which are trained.
-        mean, std: Running statistics of the embeddings' lengths. They are state, and 0 at first.
+        mean, std: Running statistics of the embeddings' norms. They are state, and 0 at first.
     """
 
     proxies: Proxies | Frozen
@@ -51,19 +51,21 @@ def init_adaface(num_classes: Size, embedding_dim: Size, *, key: Key) -> AdaFace
     return AdaFaceParams(proxies, jnp.zeros(()), jnp.zeros(()))
 
 
-def _adaface_target(cos: Array, angle: Array, lowering: Array) -> Array:
-    """`cos(θ + angle) − lowering`, with the sum of the angles kept between 0 and π."""
+def _adaface_target(cos: Array, angle: Array, additive: Array) -> Array:
+    """`cos(θ + angle) − additive`, with the sum of the angles kept between 0 and π."""
     past_zero, past_pi = (angle < 0) & (cos > jnp.cos(angle)), (angle > 0) & (cos < -jnp.cos(angle))
-    return jnp.where(past_zero, 1, jnp.where(past_pi, -1, cos_of_sum(cos, angle))) - lowering
+    return jnp.where(past_zero, 1, jnp.where(past_pi, -1, cos_of_sum(cos, angle))) - additive
 
 
-def _with_batch(params: Any, lengths: Array, kept: Array, momentum: Any) -> AdaFaceParams:
-    """The parameters, with a batch's lengths mixed into their statistics."""
-    count = kept.sum(dtype=lengths.dtype)
-    mean = mean_of(jnp.where(kept, lengths, 0).sum(), count)
-    std = jnp.sqrt(mean_of(jnp.where(kept, jnp.square(lengths - mean), 0).sum(), count - 1))
-    share = jnp.where(count > 1, jnp.where(params.mean > 0, momentum, 1), 0)
-    mean, std = (old + share * (new - old) for old, new in ((params.mean, mean), (params.std, std)))
+def _update_statistics(params: Any, norms: Array, kept: Array, momentum: Any) -> AdaFaceParams:
+    """The parameters, with a batch's norms mixed into their statistics."""
+    count = kept.sum(dtype=norms.dtype)
+    mean = mean_of(jnp.where(kept, norms, 0).sum(), count)
+    std = jnp.sqrt(mean_of(jnp.where(kept, jnp.square(norms - mean), 0).sum(), count - 1))
+    ema_weight = jnp.where(count > 1, jnp.where(params.mean > 0, momentum, 1), 0)
+    mean, std = (
+        old + ema_weight * (new - old) for old, new in ((params.mean, mean), (params.std, std))
+    )
     return AdaFaceParams(params.proxies, *jax.lax.stop_gradient((mean, std)))
 
 
@@ -106,7 +108,7 @@ def adaface_loss(
         has_aux: Also return `{"params": ...}`, with the new statistics. The trainer carries them
             on.
         where: The examples that count.
-        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's share.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's ema_weight.
         **shared: `label_smoothing`, `class_weights`, `sample_rate` and more; see
             `custom.CrossEntropyOptions`.
 
@@ -114,12 +116,12 @@ def adaface_loss(
     >>> round(float(cfn.adaface_loss(params, jnp.ones((2, 2)), jnp.array([0, 1]))), 2)
     25.6
     """
-    plain: Any = params
+    plain: Any = params  # `custom.loss` has removed any `freeze` mark.
     scores = class_scores(plain.proxies, emb, labels, key, where, **shared)
-    lengths = jnp.linalg.norm(jax.lax.stop_gradient(emb), axis=1)
-    new = _with_batch(plain, lengths, scores.where, momentum)
-    quality = jnp.clip(concentration * (lengths - new.mean) / (new.std + 1e-3), -1, 1)
+    norms = jnp.linalg.norm(jax.lax.stop_gradient(emb), axis=1)
+    new = _update_statistics(plain, norms, scores.where, momentum)
+    quality = jnp.clip(concentration * (norms - new.mean) / (new.std + 1e-3), -1, 1)
     quality = jax.lax.stop_gradient(quality)
-    margins: Any = {"angle": -margin * quality, "lowering": margin * (quality + 1)}
+    margins: Any = {"angle": -margin * quality, "additive": margin * (quality + 1)}
     value = cross_entropy(scores, reduction, scale=scale, target=_adaface_target, **margins)
     return (value, {"params": new}) if has_aux else value

@@ -71,7 +71,7 @@ def arcface_loss(
     27.24
     """
     scores = class_scores(params, emb, labels, key, where, **shared)
-    margin = per_row(margin, labels)
+    margin = per_row(margin, labels, scores.num_classes, name="margin")
     return cross_entropy(scores, reduction, scale=scale, target=_arcface_target, margin=margin)
 
 
@@ -113,5 +113,5 @@ def subcenter_arcface_loss(
     27.24
     """
     scores = class_scores(params, emb, labels, key, where, **shared)
-    margin = per_row(margin, labels)
+    margin = per_row(margin, labels, scores.num_classes, name="margin")
     return cross_entropy(scores, reduction, scale=scale, target=_arcface_target, margin=margin)

@@ -84,7 +84,7 @@ def center_loss(
     >>> float(cfn.center_loss(cfn.init_centers(2, 2), jnp.array([[3.0, 4.0]]), jnp.array([1])))
     12.5
     """
-    plain: Any = params
+    plain: Any = params  # `custom.loss` has removed any `freeze` mark.
     scores = class_scores(plain.proxies, emb, labels, key, where)
     centers, labels = jnp.asarray(scores.table.weight)[:, 0], jnp.asarray(labels)
     offsets = jnp.asarray(emb) - centers[labels]

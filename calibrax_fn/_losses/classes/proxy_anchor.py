@@ -31,7 +31,7 @@ def _terms(block: Block, margin: Array, scale: Array, present: Array, classes: i
     """The rows of the block are proxies, and its columns the examples."""
     logits = scale * (jnp.where(block.positive, -block.scores, block.scores) + margin)
     pull, push = map(softplus, split_logsumexp(logits, block.positive, block.negative))
-    return mean_of(pull, present) + push / classes, jnp.zeros_like(pull)
+    return mean_of(pull, present) + push / classes, jnp.ones_like(pull)
 
 
 @custom.loss()

@@ -57,6 +57,7 @@ class ClassScores(NamedTuple):
         table: The classes to score: all of them, or the sample.
         emb, labels: The batch. The labels are rows of `table`.
         where: The rows that count: those that are not masked, and that a miner has named.
+        num_classes: How many classes there are, sampled or not.
         distance, precision, label_smoothing: As they were given.
         row_weights: Each row's entry of `class_weights`.
     """
@@ -65,6 +66,7 @@ class ClassScores(NamedTuple):
     emb: Embeddings
     labels: Labels
     where: Bool[Array, "batch"]
+    num_classes: int
     distance: Distance | None
     precision: Precision
     label_smoothing: Any
@@ -99,9 +101,9 @@ def class_scores(
     note_facts(distance=distance or natural, mined=mined is not None)
     kept = jnp.ones(len(emb), bool) if where is None else jnp.asarray(where)
     kept = kept if mined is None else kept & named_rows(mined, len(emb))
-    weights = shared.get("class_weights")
-    row_weights = 1.0 if weights is None else per_row(weights, labels)
-    chosen = sampled_classes(len(classes.weight), labels, kept, shared.get("sample_rate", 1), key)
+    count, weights = len(classes.weight), shared.get("class_weights")
+    row_weights = 1.0 if weights is None else per_row(weights, labels, count, name="class_weights")
+    chosen = sampled_classes(count, labels, kept, shared.get("sample_rate", 1), key)
     if chosen is not None:
         # No class is taken twice, so the gradient's scatter has no sum whose order could vary.
         classes = jax.tree.map(
@@ -109,13 +111,24 @@ def class_scores(
         )
         labels = jnp.searchsorted(chosen, labels)
     precision, smoothing = shared.get("precision", "highest"), shared.get("label_smoothing")
-    return ClassScores(classes, emb, labels, kept, distance, precision, smoothing, row_weights)
+    return ClassScores(
+        classes, emb, labels, kept, count, distance, precision, smoothing, row_weights
+    )
 
 
-def per_row(values: Any, labels: Labels) -> Any:
+def per_row(values: Any, labels: Labels, num_classes: int, *, name: str = "values") -> Any:
     """For each row, the value of its class. A scalar stays as it is.
 
-    >>> custom.per_row(jnp.array([0.25, 0.5]), jnp.array([1, 1, 0])).tolist()
+    Args:
+        values: A scalar, or one value for each class.
+        labels, num_classes: The loss's labels, and how many classes there are.
+        name: What an error calls `values`.
+
+    >>> custom.per_row(jnp.array([0.25, 0.5]), jnp.array([1, 1, 0]), 2).tolist()
     [0.5, 0.5, 0.25]
     """
-    return lookup(values, labels) if getattr(values, "ndim", 0) else values
+    if not getattr(values, "ndim", 0):
+        return values
+    if len(values) != num_classes:
+        raise ValueError(f"`{name}` has {len(values)} values, but there are {num_classes} classes.")
+    return lookup(values, labels)

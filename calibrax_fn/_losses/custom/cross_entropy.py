@@ -75,7 +75,13 @@ def cross_entropy(
     0.6931
     """
     refuse_traced_closure(target)
-    params, emb, labels, where, distance, precision, smoothing, weight = scores
+    params, emb, labels, where, _, distance, precision, smoothing, weight = scores
+    for name, value in (options | {"scale": scale}).items():
+        if getattr(value, "shape", ()) not in ((), (len(emb),)):
+            raise ValueError(
+                f"`{name}` has shape {value.shape}, but must be a scalar or have an entry for each "
+                f"of the {len(emb)} rows. For one value per class, use `custom.per_row`."
+            )
     rows, scoring = members(labels, where), Scoring(distance or SIMILARITY, precision, softness)
     classes, *centres, _ = params.weight.shape
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import equinox as eqx
 import jax
@@ -34,15 +34,21 @@ _CLASS_CHECKS = {
 _LEADING = ["params", "emb", "labels"], ["params", "similarity", "positive_mask"]
 
 
-def loss(**checks: Check) -> Callable[[Function], Function]:
+@overload
+def loss(function: Function, /) -> Function: ...
+@overload
+def loss(**checks: Check) -> Callable[[Function], Function]: ...
+def loss(function: Any = None, /, **checks: Check) -> Any:
     """A decorator that gives a loss the guarantees of the built-in ones. Its signature stays.
 
     Arguments are checked against their annotations, and the body is compiled once for each shape.
-    In the body, floats have one dtype of at least float32, masked rows are zero, and `params` has
-    no `freeze` or `as_state` marks. Float hyperparameters are traced; integers, strings and flags
-    are static. A bad value raises, or under tracing makes the loss NaN.
+    In the body, floats have one dtype of at least float32, and `params` has no `freeze` or
+    `as_state` marks. Masked rows are set to zero, but are still there: a mean of your own must use
+    `where`. Float hyperparameters are traced; integers, strings and flags are static. A bad value
+    raises, or under tracing makes the loss NaN.
 
     Args:
+        function: The loss, if the decorator is used with no parentheses.
         **checks: For a hyperparameter, the values that it may take: `positive`, `non_negative`,
             `finite`, `fraction` or `angle`. `temperature`, `scale` and `margin` need none.
 
@@ -60,7 +66,7 @@ def loss(**checks: Check) -> Callable[[Function], Function]:
             )
         return compiled_entry(function, prepare=_prepare, run=_run, checks=_CLASS_CHECKS | checks)
 
-    return decorate
+    return decorate if function is None else decorate(function)
 
 
 def _prepare(arguments: Arguments) -> Arguments:
@@ -75,11 +81,6 @@ def _prepare(arguments: Arguments) -> Arguments:
     comparable = comparable_labels(arguments)
     if not (sizes := table_sizes(arguments["params"])):
         return comparable
-    for name in ("margin", "class_weights"):
-        if getattr(arguments.get(name), "ndim", 0) and len(arguments[name]) != sizes[0]:
-            raise ValueError(
-                f"`{name}` has {len(arguments[name])} values, but there are {sizes[0]} classes."
-            )
     masks = {"labels": "where", "ref_labels": "ref_where"}
     return {k: class_indices(arguments[k], sizes[0], arguments.get(masks[k])) for k in comparable}
 

@@ -15,6 +15,7 @@ from calibrax_fn._contract.options import CHECKS, is_traced
 from calibrax_fn._contract.types import LossValue, Reduction, Size
 from calibrax_fn._geometry.reductions import mean_of
 from calibrax_fn._geometry.vectors import working_dtype
+from calibrax_fn._losses._kernels.triplet_counts import all_triplets
 from calibrax_fn._losses.custom.pair_scores import PairScores
 from calibrax_fn._miners.mined import MinedIndices, negatives_with
 
@@ -39,8 +40,8 @@ def reduce_rows(
 
     Args:
         formula: `formula(block, **hyperparameters)` returns, for each row of the `Block`, the sum
-            of its terms and their number. Both must be 0 for a row with no valid pair. A third
-            result, `{name: (numerators, denominators)}`, defines metrics.
+            of its terms and their number. A row with no terms is left out. A third result,
+            `{name: (numerators, denominators)}`, defines metrics.
         scores: From `pair_scores` or `given_scores`.
         reduction: `"mean"` or `"sum"` over all terms, or `"none"` for each anchor's sum.
         chunk_size: The most rows in a block. By default, as many as stay in cache.
@@ -60,8 +61,8 @@ def reduce_rows(
     most = None if chunk_size is None else int(chunk_size)
 
     def terms(block: Block, traced: dict[str, Any]) -> tuple[Array, Any]:
-        totals, counts, *ratios = formula(block, **eqx.combine(traced, static))
-        return totals, (counts, ratios[0] if ratios and has_aux else {})
+        totals, counts, ratios = _checked(formula(block, **eqx.combine(traced, static)), block)
+        return jnp.where(counts > 0, totals, 0), (counts, ratios if has_aux else {})
 
     if 0 in matrix.shape:
         value, ratios = no_terms(matrix, reduction), {}
@@ -78,8 +79,10 @@ def reduce_positives(
     formula: Callable[..., Terms],
     scores: PairScores,
     reduction: Reduction = "mean",
+    *,
+    has_aux: bool = False,
     **hyperparameters: Any,
-) -> LossValue:
+) -> Any:
     """The loss whose terms set each positive against its anchor's row, as triplet losses do.
 
     It loops over every anchor's first positive, then its second, and so on. So it needs no array of
@@ -90,6 +93,8 @@ def reduce_positives(
             terms of that `Positive` and their number. Behind a miner of triplets, `block.negative`
             holds only the negatives that were selected with this positive.
         scores, reduction: As for `reduce_rows`.
+        has_aux: Return `(value, {"active": ...})`, with the number of terms as a share of all
+            triplets.
         **hyperparameters: Numbers, flags and strings. A traced number arrives as a column.
 
     >>> def closer(block, positive):
@@ -105,10 +110,12 @@ def reduce_positives(
             block = block._replace(negative=negatives_with(block, positive, mined) > 0)
         return formula(block, positive, **given)
 
-    def terms(block: Block, mined: MinedIndices | None, given: Any) -> Terms:
-        return sum_over_positives(of_positive, block, mined=mined, given=given)
+    def terms(block: Block, mined: MinedIndices | None, given: Any) -> TermsAndRatios:
+        totals, counts = sum_over_positives(of_positive, block, mined=mined, given=given)
+        return totals, counts, {"active": (counts, all_triplets(block, mined).total)}
 
-    return reduce_rows(terms, scores, reduction, mined=scores.triplets, given=hyperparameters)
+    options: Any = {"mined": scores.triplets, "given": hyperparameters}
+    return reduce_rows(terms, scores, reduction, has_aux=has_aux, **options)
 
 
 def sum_over_positives(
@@ -126,9 +133,22 @@ def sum_over_positives(
     traced, static = eqx.partition(hyperparameters, eqx.is_array)
 
     def terms(block: Block, positive: Positive, traced: Any) -> Terms:
-        return formula(block, positive, **eqx.combine(traced, static))
+        return _checked(formula(block, positive, **eqx.combine(traced, static)), block)[:2]
 
     return positives.sum_over_positives(terms, block, traced)
+
+
+def _checked(result: Any, block: Block) -> TermsAndRatios:
+    """A formula's result. Anything else could be unpacked too, and give a wrong loss."""
+    rows, parts = len(block.scores), result if isinstance(result, tuple | list) else [result]
+    shapes = [jnp.shape(part) for part in parts[:2]]
+    if shapes not in ([(rows,), (rows,)], [(rows,), ()]):
+        raise ValueError(
+            f"The formula must return `(sums, counts)`, each with an entry for all {rows} anchors "
+            f"of its block, but returned {' and '.join(f'shape {shape}' for shape in shapes)}."
+        )
+    counts = jnp.broadcast_to(parts[1], rows).astype(parts[0].dtype)
+    return parts[0], counts, parts[2] if len(parts) > 2 else {}
 
 
 def no_terms(matrix: ScoreMatrix, reduction: Reduction) -> LossValue:

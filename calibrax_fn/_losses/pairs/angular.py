@@ -68,7 +68,7 @@ def angular_loss(
         log(1 + Σ_n exp(4 tan²α · (s_an + s_pn) − 2 (1 + tan²α) · s_ap))
 
     The terms are the ordered positive pairs, and `s` is the cosine similarity. One matrix of scores
-    does not define it, so it has no twin.
+    does not define it, so it has no `_from_similarity` form.
 
     Wang et al., "Deep Metric Learning with Angular Loss", ICCV 2017.
 

@@ -90,7 +90,8 @@ def margin_loss(
     """
     pairs = pair_scores(emb, labels, where, distance=distance, **shared)
     options: Any = {"margin": margin, "nu": nu, "per_pair": per_pair, "mined": pairs.triplets}
-    beta = per_row(unfreeze(params).beta, labels)
+    boundary = unfreeze(params).beta
+    beta = per_row(boundary, labels, boundary.size)
     return reduce_rows(_terms, pairs, reduction, has_aux=has_aux, beta=beta, **options)
 
 
@@ -131,7 +132,9 @@ def margin_from_similarity(
     """
     beta = unfreeze(params).beta
     if beta.ndim:
-        raise ValueError("A boundary for each class needs labels, and a twin has none.")
+        raise ValueError(
+            "A boundary for each class needs labels, and a similarity matrix has none."
+        )
     pairs = given_scores(1 - similarity, positive_mask, valid_mask)
     options: Any = {"margin": margin, "nu": nu, "per_pair": per_pair, "mined": None}
     return reduce_rows(_terms, pairs, reduction, has_aux=has_aux, beta=beta, **options)

@@ -1,4 +1,9 @@
-"""The triplet losses."""
+"""The triplet losses.
+
+`custom.reduce_positives` would give the same values. These use two shortcuts: the hinge is linear
+on the active triplets, so counting those is enough, and a triplet that a miner selects twice counts
+twice.
+"""
 
 import functools
 from typing import Any, Literal, Unpack
@@ -42,12 +47,13 @@ def _selects(mining: str, d_ap: Array, d_an: Array, margin: Array) -> Array:
 
 
 def _hinge(block: Block, margin: Array, mining: str, mined: MinedIndices | None) -> TermsAndRatios:
-    """With `mining="every"`, satisfied triplets are terms too."""
+    """With `mining="with_satisfied"`, triplets whose hinge is zero are terms too."""
     selects = functools.partial(_selects, mining, margin=jax.lax.stop_gradient(margin))
     weights, active = count_triplets(selects, block, mined)
     triplets = all_triplets(block, mined).total
+    # A pair's weight is how many active triplets have it as the positive, less as the negative.
     total = (weights * block.scores).sum(1) + active * margin
-    return total, triplets if mining == "every" else active, {"active": (active, triplets)}
+    return total, triplets if mining == "with_satisfied" else active, {"active": (active, triplets)}
 
 
 def _soft_hinge(block: Block, margin: Array, mining: str, mined: MinedIndices | None) -> Terms:
@@ -110,7 +116,7 @@ def triplet_margin_loss(
     0.75
     """
     pairs = pair_scores(emb, labels, where, distance="euclidean", **shared)
-    return _triplets(pairs, reduction, margin, "every", soft, has_aux)
+    return _triplets(pairs, reduction, margin, "with_satisfied", soft, has_aux)
 
 
 @custom.loss()
@@ -148,7 +154,7 @@ def triplet_margin_from_similarity(
     """
     # Only differences of distances enter, and negating a score does not round it.
     pairs = given_scores(-similarity, positive_mask, valid_mask)
-    return _triplets(pairs, reduction, margin, "every", soft, has_aux)
+    return _triplets(pairs, reduction, margin, "with_satisfied", soft, has_aux)
 
 
 @custom.loss()
@@ -183,7 +189,7 @@ def triplet_loss(
         margin: How much farther than each positive every negative should be.
         mining: All such triplets, the hard ones (`d_an ≤ d_ap`) or the semihard ones
             (`d_an > d_ap`).
-        soft: Use `softplus` in place of the hinge. No triplet satisfies that, so `"all"` is then
+        soft: Use `softplus` in place of the hinge. That is never zero, so `"all"` is then
             every triplet.
         distance: How `d` is measured; see `pairwise_distances`.
         has_aux: Also return `{"active": ...}`, the share of all triplets that are terms. A soft
@@ -228,7 +234,7 @@ def triplet_from_similarity(
         margin: How much farther than each positive every negative should be.
         mining: All such triplets, the hard ones (`d_an ≤ d_ap`) or the semihard ones
             (`d_an > d_ap`).
-        soft: Use `softplus` in place of the hinge. No triplet satisfies that, so `"all"` is then
+        soft: Use `softplus` in place of the hinge. That is never zero, so `"all"` is then
             every triplet.
         has_aux: Also return `{"active": ...}`, the share of all triplets that are terms. A soft
             hinge has none to report.

@@ -97,5 +97,6 @@ def needs_references(loss: Callable[..., Any], transform: str) -> None:
     if not (traits.references and traits.masks):
         raise ValueError(
             f"`{transform}` needs a pair loss: one that takes `where` and the keywords of a "
-            f"reference set, {', '.join(REFERENCE_KEYWORDS)}."
+            f"reference set, {', '.join(REFERENCE_KEYWORDS)}. Write your own with "
+            "`custom.pair_scores` and `**shared: Unpack[custom.PairOptions]`."
         )
