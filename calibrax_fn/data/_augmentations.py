@@ -122,13 +122,11 @@ def colour_jitter(
         draws = _draws(key, 4, image)
         lit = dm_pix.adjust_contrast(image * (1 + light * draws[0]), 1 + spread * draws[1])
         varied = jnp.clip(lit, 0, 1)
-        # PIX adds a mask to a float on its way to HSV, which strict promotion refuses.
-        with jax.numpy_dtype_promotion("standard"):
-            if image.shape[-1] == 3 and vivid:
-                varied = dm_pix.adjust_saturation(varied, 1 + vivid * draws[2])
-            if image.shape[-1] == 3 and turns:
-                varied = dm_pix.adjust_hue(varied, turns * draws[3])
-        return jnp.clip(jnp.asarray(varied), 0, 1)
+        if image.shape[-1] == 3 and vivid:
+            varied = _saturate(varied, 1 + vivid * draws[2])
+        if image.shape[-1] == 3 and turns:
+            varied = _turn_hue(varied, turns * draws[3])
+        return jnp.clip(varied, 0, 1)
 
     # Clipping would hide pixels that are on another scale.
     return _each(jitter, in_unit_range)
@@ -175,6 +173,34 @@ def _each(
 
 def _draws(key: Array, count: int, image: Array) -> Float[Array, "count"]:
     return jax.random.uniform(key, (count,), image.dtype, -1, 1)
+
+
+def _saturate(image: Array, factor: Array) -> Array:
+    """Multiply HSV's saturation, up to 1: the channels move away from the brightest of them."""
+    value = image.max(-1, keepdims=True)
+    chroma = value - image.min(-1, keepdims=True)
+    return value - (value - image) * jnp.minimum(factor, value / jnp.where(chroma > 0, chroma, 1))
+
+
+def _turn_hue(image: Array, turns: Array) -> Array:
+    """Add to HSV's hue.
+
+    PIX finds the brightest channel as the one that equals the maximum. XLA may compute a pixel
+    twice, rounded differently, and then none does. Comparing the channels is safe, because the
+    branches agree where two of them tie.
+    """
+    red, green, blue = jnp.unstack(image, axis=-1)
+    value = image.max(-1)
+    chroma = value - image.min(-1)
+    divisor = jnp.where(chroma > 0, chroma, 1)
+    sixths = 6 * turns + jnp.select(
+        [red >= jnp.maximum(green, blue), green >= blue],
+        [(green - blue) / divisor, 2 + (blue - red) / divisor],
+        4 + (red - green) / divisor,
+    )
+    # A channel is at its lowest within a sixth of the opposite hue, and highest beyond two.
+    from_opposite = (jnp.abs((sixths - own) % 6 - 3) for own in (0, 2, 4))
+    return jnp.stack([value - chroma * jnp.clip(2 - x, 0, 1) for x in from_opposite], -1)
 
 
 def _warp(image: Array, matrix: Float[Array, "2 2"], shift: Float[Array, "2"]) -> Array:

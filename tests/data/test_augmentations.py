@@ -40,6 +40,12 @@ def test_all_together_under_jit():
     assert not np.allclose(augment(IMAGES, jax.random.key(1)), varied)
 
 
+def test_compiling_a_warp_and_a_change_of_colour_as_one_program_keeps_the_colours():
+    augment = data.compose(data.affine_jitter(), data.colour_jitter(hue=0.2))
+    floats = IMAGES / 255
+    np.testing.assert_allclose(jax.jit(augment)(floats, KEY), augment(floats, KEY), atol=1e-4)
+
+
 def test_flip_mirrors_some_images_from_either_scale():
     flip, floats = data.random_flip(0.25), IMAGES / 255
     varied = flip(IMAGES, KEY)
@@ -81,6 +87,18 @@ def test_colours_move_within_their_bounds():
     assert_fills(hue, 0.4, 0.6)
     assert_fills(saturation, 0.4, 0.6)
     assert_fills(value, 0.3, 0.7)
+
+
+def test_every_colour_of_an_image_changes_alike_in_hsv():
+    probe, cube = colorsys.hsv_to_rgb(0.5, 0.25, 0.5), np.indices((4, 4, 4)).reshape(3, -1).T / 3
+    images = np.tile(np.float32([probe, *cube]), (16, 1, 1, 1))
+    augment = data.colour_jitter(**PLAIN | {"saturation": 0.9, "hue": 3.0})
+    hsv = [colorsys.rgb_to_hsv(*colour) for colour in cube]
+    for probed, *varied in np.asarray(augment(images, KEY))[:, 0]:
+        hue, saturation, _ = colorsys.rgb_to_hsv(*probed)
+        turn, factor = hue - 0.5, saturation / 0.25
+        expected = [colorsys.hsv_to_rgb((h + turn) % 1, min(s * factor, 1), v) for h, s, v in hsv]
+        np.testing.assert_allclose(varied, expected, atol=1e-5)
 
 
 def test_contrast_of_grey_images():
