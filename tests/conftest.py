@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -21,6 +22,26 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 os.environ["MPLBACKEND"] = "Agg"
+
+# What XLA's optimiser could break: the bits of a resumed run, kernels that rely on barriers, and
+# arithmetic at its limits. Each file has a pattern for the names of such tests.
+OPTIMISED = {
+    "training/test_resume.py": "",
+    "training/test_hosts.py": "",
+    "training/test_epoch.py": "convolution|pooling",
+    "losses/test_edge_cases.py": "",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(items):
+    for name, pattern in OPTIMISED.items():
+        file = Path(__file__).parent / name
+        if not (file.exists() and re.search(rf"def test\w*({pattern})", file.read_text("utf-8"))):
+            raise pytest.UsageError(f"OPTIMISED in tests/conftest.py matches no test of {name}.")
+        for item in items:
+            if item.path == file and re.search(pattern, item.name):
+                item.add_marker("optimised")
 
 
 @pytest.fixture(scope="module")
