@@ -1,4 +1,6 @@
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from PIL import Image
 
 from calibrax_fn import data
+from tests.backbones import tiny
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 
@@ -99,6 +102,29 @@ def test_heic_is_read_by_content_and_turned_once(tmp_path):
     pillow_heif.from_pillow(photo).save(tmp_path / "a.jpg", exif=exif.tobytes())
     pixels = np.asarray(data.open_photo(tmp_path / "a.jpg"))
     np.testing.assert_allclose(pixels, np.broadcast_to((200, 100, 50), (64, 48, 3)), atol=3)
+
+
+TEXT_THEN_PHOTOS = """
+import sys
+from calibrax_fn import backbones, data
+
+bert, *photos = sys.argv[1:]
+backbones.features(backbones.load(bert), ["a b"])
+for photo in photos:
+    assert "pi_heif" not in sys.modules
+    data.open_photo(photo)
+assert "pi_heif" in sys.modules and "pillow_heif" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_only_a_heic_photo_imports_its_decoder(tmp_path):
+    photo, paths = Image.fromarray(PIXELS), [tmp_path / "a.jpg", tmp_path / "b.heic"]
+    photo.save(paths[0])
+    pillow_heif.from_pillow(photo).save(paths[1])
+    command = [sys.executable, "-c", TEXT_THEN_PHOTOS, tiny.write_bert(tmp_path), *paths]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
