@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -8,10 +9,17 @@ from hypothesis import settings
 
 # Most of the suite's time is compilation, and these flags halve it. To test the code that users
 # get, as CI does too, set XLA_FLAGS to the empty string.
-QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    # The test workers already fill the cores, so splitting a program between threads only costs.
+    " --xla_cpu_parallel_codegen_split_count=1"
+)
 if jax.__version__.startswith("0.10."):
     QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
+
+# Tracing makes many objects that JAX's caches keep, and each full collection walks all of them.
+gc.set_threshold(50_000, 20, 100)
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
