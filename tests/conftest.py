@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -7,10 +9,17 @@ from hypothesis import settings
 
 # Most of the suite's time is compilation, and these flags halve it. To test the code that users
 # get, as CI does too, set XLA_FLAGS to the empty string.
-QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+QUICK_COMPILATION = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    # The test workers already fill the cores, so splitting a program between threads only costs.
+    " --xla_cpu_parallel_codegen_split_count=1"
+)
 if jax.__version__.startswith("0.10."):
     QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
+
+# Tracing makes many objects that JAX's caches keep, and each full collection walks all of them.
+gc.set_threshold(50_000, 20, 100)
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -21,6 +30,26 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 os.environ["MPLBACKEND"] = "Agg"
+
+# What XLA's optimiser could break: the bits of a resumed run, kernels that rely on barriers, and
+# arithmetic at its limits. Each file has a pattern for the names of such tests.
+OPTIMISED = {
+    "training/test_resume.py": "",
+    "training/test_hosts.py": "",
+    "training/test_epoch.py": "convolution|pooling",
+    "losses/test_edge_cases.py": "",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(items):
+    for name, pattern in OPTIMISED.items():
+        file = Path(__file__).parent / name
+        if not (file.exists() and re.search(rf"def test\w*({pattern})", file.read_text("utf-8"))):
+            raise pytest.UsageError(f"OPTIMISED in tests/conftest.py matches no test of {name}.")
+        for item in items:
+            if item.path == file and re.search(pattern, item.name):
+                item.add_marker("optimised")
 
 
 @pytest.fixture(scope="module")
