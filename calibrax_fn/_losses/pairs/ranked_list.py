@@ -2,7 +2,9 @@
 
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from calibrax_fn import custom
 from calibrax_fn._geometry.reductions import split_softmax
@@ -23,7 +25,29 @@ from calibrax_fn.custom import (
     pair_scores,
     reduce_rows,
     row_count,
+    row_sum,
 )
+
+
+@jax.custom_jvp
+def _sum_of_softmax_means(values: Array, logits: Array, positive: Array, negative: Array) -> Array:
+    """Each row's softmax-weighted mean of its positives' values, plus that of its negatives'."""
+    return (_shares(logits, positive, negative) * values).sum(1)
+
+
+@_sum_of_softmax_means.defjvp
+def _sum_of_softmax_means_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # Autodiff through the softmax would hold more arrays of the block's size.
+    values, logits, positive, negative = primals
+    shares = _shares(logits, positive, negative)
+    pull, push = (row_sum(shares * values, side) for side in (positive, negative))
+    centred = values - jnp.where(positive, pull[:, None], push[:, None])
+    return pull + push, (shares * (tangents[0] + centred * tangents[1])).sum(1)
+
+
+def _shares(logits: Array, positive: Array, negative: Array) -> Array:
+    weights, _, totals = split_softmax(logits, positive, negative)
+    return weights / jnp.where(positive, totals[0][:, None], totals[1][:, None])
 
 
 def _terms(
@@ -32,12 +56,12 @@ def _terms(
     past = block.scores - (1 + margin / 2 if boundary is None else boundary)
     violation = jnp.where(block.positive, past + margin, -past)
     sides = block.positive & (violation > 0), block.negative & (violation > 0)
-    weights, _, totals = split_softmax(jnp.where(block.positive, *scales) * violation, *sides)
-    shares = weights / jnp.where(block.positive, totals[0][:, None], totals[1][:, None])
-    terms = shares * violation * jnp.where(block.positive, 1 - neg_weight, neg_weight)
+    logits = jnp.where(block.positive, *scales) * violation
+    side_weights = jnp.where(block.positive, 1 - neg_weight, neg_weight)
+    terms = _sum_of_softmax_means(side_weights * violation, logits, *sides)
     valid = block.positive | block.negative
     active = row_count(block, sides[0] | sides[1]), row_count(block, valid)
-    return terms.sum(1), valid.any(1), {"active": active}
+    return terms, valid.any(1), {"active": active}
 
 
 @custom.loss(
