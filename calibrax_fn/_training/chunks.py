@@ -51,7 +51,10 @@ def in_chunks(
         checked()
     done, count = int(state.position), len(batches.indices)
     if done >= count:
-        raise ValueError(f"The state is {done} batches into an epoch, but one has only {count}.")
+        raise ValueError(
+            f"The state is {done} batches into an epoch, but one has only {count}. Finish that "
+            "epoch with the data and the `batch_size` that it began with."
+        )
     data = shard(layout, (None if streamed else examples.inputs, examples.labels))
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), data)
     scan, carry = plan.scan, (state, nothing_pending(state, plan.group))

@@ -1,39 +1,26 @@
-"""The loop over epochs: progress, callbacks, early stopping and resuming."""
+"""`fit`: checking a run, opening its folder, and handing it to the loop over epochs."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
-import jax
-import numpy as np
-from tqdm.auto import tqdm
-
 from calibrax_fn._contract import options
-from calibrax_fn._contract.progress import progress_bar
 from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._training.checkpoint import identity, run_folder
+from calibrax_fn._training.checkpoint.run_folder import Resumed
 from calibrax_fn._training.checkpoint.saving import Progress
-from calibrax_fn._training.checks.data import check_finite
 from calibrax_fn._training.checks.preflight import preflight
-from calibrax_fn._training.checks.watch import make_watch
-from calibrax_fn._training.chunks import in_chunks
-from calibrax_fn._training.history import History, plain, stop_if_persistent, summary
-from calibrax_fn._training.inputs.examples import Examples, as_examples, fetch
-from calibrax_fn._training.monitoring import (
-    Monitor,
-    callback_metrics,
-    check_monitor,
-    known_mode,
-    verdict,
-)
-from calibrax_fn._training.plan import Plan
-from calibrax_fn._training.sharding.hosts import agreed_json, is_leader
-from calibrax_fn._training.sharding.layout import override_caller_mesh
-from calibrax_fn._training.state import TrainState
-
-Callback = Callable[[TrainState, dict[str, Any]], Mapping[str, Any] | None]
+from calibrax_fn._training.history import History
+from calibrax_fn._training.inputs.examples import as_examples
+from calibrax_fn._training.loop import Callback, Run, remaining_epochs, run_epochs
+from calibrax_fn._training.monitoring import make_monitor
+from calibrax_fn._training.optimizers import Optimizer, with_hyperparams_of
+from calibrax_fn._training.plan import find_plan
+from calibrax_fn._training.sharding.hosts import is_leader
+from calibrax_fn._training.state import TrainState, restart
 
 
 @typechecked
@@ -85,141 +72,74 @@ def fit(
     >>> [entry["epoch"] for entry in history]
     [1, 2, 3]
     """
-    last = options.at_least(0)("epochs", epochs)
-    every = options.size("checkpoint_every", checkpoint_every)
-    keep, wait = options.size("keep_last", keep_last), options.size("patience", patience)
-    between = options.size("checkpoint_batches", checkpoint_batches)
+    total = options.at_least(0)("epochs", epochs)
+    epoch_interval = options.size("checkpoint_every", checkpoint_every)
+    batch_interval = options.size("checkpoint_batches", checkpoint_batches)
+    kept, wait = options.size("keep_last", keep_last), options.size("patience", patience)
     options.one_of("max", "min", None)("mode", mode)
     named = [allow_changes] if isinstance(allow_changes, str) else allow_changes
     allowed = [options.one_of(*identity.CHANGES)("allow_changes", name) for name in named]
-    if monitor is None and (patience is not None or mode is not None):
-        raise ValueError("`patience` and `mode` need `monitor`, the name of the metric to follow.")
     if state.epoch.ndim:
         raise ValueError("`fit` takes one state. For many, call `jax.vmap(train_epoch)` in a loop.")
 
     given = as_examples(inputs, labels)
     state, examples, found, logged = preflight(train_epoch, state, given)
-    if between is not None and (not found.bare or checkpoint_dir is None):
+    if batch_interval is not None and (not found.bare or checkpoint_dir is None):
         raise ValueError(
             "`checkpoint_batches` needs `checkpoint_dir`, and the very function that "
             "`make_train_epoch` returned."
         )
-    rule = None
-    if monitor is not None:
-        validated = callback_metrics(epoch_callback)
-        if logged is not None and validated is not None:
-            check_monitor(monitor, [*logged, *validated])
-        rule = Monitor(monitor, mode or known_mode(monitor, state.loss_params, validated), wait)
+    rule = make_monitor(monitor, mode, wait, logged, epoch_callback, state.loss_params)
+    describe = functools.partial(
+        identity.describe_run, examples=given, state=state, epochs=total, monitor=rule
+    )
 
     with contextlib.ExitStack() as stack:
-        folder, (history, log, record), start = None, Progress([], {}), state
+        folder, resumed = None, Resumed(state, Progress([], {}), [])
         if checkpoint_dir is not None:
             path = stack.enter_context(run_folder.claimed(checkpoint_dir))
-            call = identity.describe_call(found, given, state, last)
-            call["monitor"] = rule and [rule.name, rule.mode]
-            folder = run_folder.RunFolder(path, keep, call, identity.describer(found))
-            state, (history, log, record) = run_folder.resume(folder, state, given, allowed)
-        _check_epochs(state, last, finished_here=bool(history or log))
-        # An epoch whose callback raised is saved with its log, and still needs its metrics.
-        unscored = bool(log) and not state.position
-        first, shown, pace = int(state.epoch) + (not unscored), progress and is_leader(), 1
-        todo = range(0) if history and history[-1].get("stop") else range(first, last + 1)
-        if folder is not None and todo:
-            run_folder.check_room(folder, state)
-
-        def save(state: TrainState, log: Mapping[str, Any]) -> None:
-            if folder is not None:
-                columns = {name: np.asarray(column).tolist() for name, column in log.items()}
-                run_folder.save(folder, state, Progress(history, columns, record))
-
-        watch = make_watch(found, start)
-        bar = stack.enter_context(
-            tqdm(initial=first - 1, total=last, unit="epoch", disable=not shown)
+            folder = run_folder.RunFolder(path, kept, describe(found))
+            resumed = run_folder.resume(
+                folder, state, allowed, lambda: describe(find_plan(train_epoch, state, given))
+            )
+        _check_epochs_remain(resumed, total)
+        start = resumed.state
+        if "optimizer" in resumed.changes and found.plan is not None:
+            start = _with_new_hyperparams(start, found.plan.recipe.optimizer)
+        run = Run(
+            train_epoch=train_epoch,
+            found=found,
+            examples=examples,
+            initial_state=state,
+            epochs=total,
+            callback=epoch_callback,
+            monitor=rule,
+            folder=folder,
+            checkpoint_every=epoch_interval,
+            checkpoint_batches=batch_interval,
+            show_progress=progress and is_leader(),
         )
-        for epoch in todo:
-            before = None if unscored else state
-            if unscored:
-                unscored = False
-            elif found.plan is not None and found.bare:
-                state, log, pace = _epoch_in_chunks(
-                    found.plan, state, examples, log, pace, between, save, shown
-                )
-            else:
-                state, log = train_epoch(state, examples.inputs, examples.labels)
-            metrics = summary(epoch, log)
-            with _saving_if_it_fails(functools.partial(save, state, log)):
-                if epoch_callback is not None:
-                    metrics |= agreed_json(plain(epoch_callback(state, dict(metrics)), epoch))
-                if rule is not None:
-                    metrics |= verdict(metrics, history, rule)
-            history.append(metrics)
-            log, ends = {}, epoch == last or bool(metrics.get("stop"))
-            if ends or epoch % every == 0 or metrics.get("best"):
-                save(state, log)
-            watch(before, state, history, 0 if ends else last - epoch)
-            if shown:
-                bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
-            bar.update()
-            if ends:
-                break
-    return state, history
+        return run_epochs(run, start, resumed.progress)
 
 
-def _check_epochs(state: TrainState, last: int, *, finished_here: bool) -> None:
-    """Refuse a call that would train nothing, unless its folder holds the finished run."""
-    epoch, position = identity.moment(state)
-    if (epoch, position) > (last, 0) or (epoch == last > 0 and not finished_here):
+def _check_epochs_remain(resumed: Resumed, total: int) -> None:
+    """Refuse a call that would train nothing, unless its folder holds this very run, finished."""
+    (epoch, position), (history, log, _) = identity.moment(resumed.state), resumed.progress
+    restarting = "For a new run from these weights, pass the state `cfn.restart(state, optimizer)`"
+    if (epoch, position) > (total, 0) or (epoch == total > 0 and not (history or log)):
         raise ValueError(
-            f"`epochs` is {last}, but the run is already at epoch {epoch}, and `epochs` counts "
-            f"those too. For {last} more, pass `epochs={epoch + last}`. For a new run from these "
-            "weights, pass the state `cfn.restart(state, optimizer)`."
+            f"`epochs` is {total}, but the run is already at epoch {epoch}, and `epochs` counts "
+            f"those too. For {total} more, pass `epochs={epoch + total}`. {restarting}."
+        )
+    if resumed.changes and not remaining_epochs(resumed.state, resumed.progress, total):
+        stopped = bool(history) and history[-1].get("stop")
+        raise ValueError(
+            f"The run in `checkpoint_dir` {'stopped' if stopped else 'finished'} at epoch {epoch}, "
+            f"so nothing would be trained with the change of {resumed.changes}. "
+            f"{'' if stopped else 'To continue it, raise `epochs`. '}{restarting} and a new folder."
         )
 
 
-@contextlib.contextmanager
-def _saving_if_it_fails(save: Callable[[], None]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        # Ctrl-C may reach one host alone, and a save needs all of them.
-        if isinstance(error, Exception) or jax.process_count() == 1:
-            save()
-        raise
-
-
-def _epoch_in_chunks(
-    plan: Plan,
-    state: TrainState,
-    examples: Examples,
-    so_far: Mapping[str, Any],
-    pace: int,
-    between: int | None,
-    save: Callable[[TrainState, Mapping[str, Any]], None],
-    shown: bool,
-) -> tuple[TrainState, dict[str, np.ndarray], int]:
-    """The rest of an epoch, with a bar of its own and checkpoints on the way."""
-    (epoch, done), count = identity.moment(state), -(-examples.size // plan.batch_size)
-    # Between accumulation groups no gradients are waiting, so the state is all there is to save.
-    every = between and max(between - between % plan.group, plan.group)
-    parts = {name: [np.asarray(column)] for name, column in so_far.items()}
-
-    def log() -> dict[str, np.ndarray]:
-        return {name: np.concatenate(columns) for name, columns in parts.items()}
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(override_caller_mesh(plan.recipe.layout, state))
-        slow = shown and pace < count
-        bar = stack.enter_context(progress_bar(count - done, "batch", True)) if slow else None
-        for state, new, rows, done, pace in in_chunks(plan, state, examples, every, pace):  # noqa: B007, B020
-            for name, column in new.items():
-                parts.setdefault(name, []).append(column)
-            if new["skipped"].any():
-                # A stream is not checked beforehand, which would mean reading all of it.
-                for suspects in rows[new["skipped"]][:3]:
-                    check_finite(fetch(examples.inputs, suspects), None, suspects)
-                stop_if_persistent(epoch + 1, log()["skipped"], whole=False)
-            if every and done % every == 0 and done < count:
-                save(state, log())
-            if bar is not None:
-                bar.update(len(rows))
-    return state, log(), pace
+def _with_new_hyperparams(state: TrainState, optimizer: Optimizer) -> TrainState:
+    opt_state = with_hyperparams_of(restart(state, optimizer).opt_state, state.opt_state)
+    return dataclasses.replace(state, opt_state=opt_state)

@@ -21,7 +21,28 @@ class Monitor(NamedTuple):
     patience: int | None
 
 
-def callback_metrics(callback: Callable[..., Any] | None) -> tuple[str, ...] | None:
+def make_monitor(
+    name: str | None,
+    mode: str | None,
+    patience: int | None,
+    logged: list[str] | None,
+    callback: Callable[..., Any] | None,
+    loss_params: Any,
+) -> Monitor | None:
+    """The monitor for `fit`'s arguments. `logged` names an epoch's own metrics, if known."""
+    if name is None:
+        if patience is not None or mode is not None:
+            raise ValueError(
+                "`patience` and `mode` need `monitor`, the name of the metric to follow."
+            )
+        return None
+    validated = _callback_metrics(callback)
+    if logged is not None and validated is not None:
+        _check_reported(name, [*logged, *validated])
+    return Monitor(name, mode or _known_mode(name, loss_params, validated), patience)
+
+
+def _callback_metrics(callback: Callable[..., Any] | None) -> tuple[str, ...] | None:
     """The names that a callback will report. Only `validation_callback` tells them beforehand."""
     if callback is None:
         return ()
@@ -30,13 +51,13 @@ def callback_metrics(callback: Callable[..., Any] | None) -> tuple[str, ...] | N
     return inspect.signature(callback).parameters["names"].default if ours else None
 
 
-def check_monitor(name: str, reported: Any) -> None:
+def _check_reported(name: str, reported: Any) -> None:
     """Refuse a name that is not among the metrics."""
     if name not in reported:
         raise ValueError(f"`monitor` is {name!r}, but the metrics are {sorted(reported)}.")
 
 
-def known_mode(name: str, loss_params: Any, validated: tuple[str, ...] | None) -> str:
+def _known_mode(name: str, loss_params: Any, validated: tuple[str, ...] | None) -> str:
     """The better direction of one of the library's own metrics. Any other name is refused."""
     first, *rest = name.split("/")
     if first == "loss":
@@ -70,7 +91,7 @@ def _is_part_of_loss(path: list[str], params: Any) -> bool:
 def verdict(metrics: dict[str, Any], history: History, monitor: Monitor) -> dict[str, bool]:
     """Whether this epoch is the best so far, and whether patience has run out."""
     name, mode, patience = monitor
-    check_monitor(name, metrics)
+    _check_reported(name, metrics)
     if not isinstance(metrics[name], int | float) or math.isnan(metrics[name]):
         raise ValueError(
             f"`monitor` is {name!r}, which is {metrics[name]!r:.60} in epoch {metrics['epoch']}, "

@@ -41,6 +41,18 @@ def check_optimizer(opt_state: PyTree) -> None:
         )
 
 
+def with_hyperparams_of(initial: PyTree, opt_state: PyTree) -> PyTree:
+    """`opt_state` with the injected hyperparameters of `initial`, such as the learning rate.
+
+    `optax.inject_hyperparams` keeps them in the state, where they would overrule a new optimiser's.
+    """
+
+    def choose(path: tuple[Any, ...], new: Array, old: Array) -> Array:
+        return new if jax.tree_util.GetAttrKey("hyperparams") in path else old
+
+    return jax.tree.map_with_path(choose, initial, opt_state)
+
+
 def _is_bfloat16(leaf: Array) -> bool:
     return leaf.dtype == jnp.bfloat16
 

@@ -1,7 +1,6 @@
 """What is fixed about an epoch, how `fit` finds it, and the batches that it draws."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,12 +58,14 @@ def announce(function: Any, plan: Plan, state: TrainState, inputs: Any, labels: 
 
 def find_plan(train_epoch: Callable[..., Any], state: TrainState, examples: Examples) -> Found:
     """Call `train_epoch` as far as the start of the epoch inside it. No step is taken."""
-    function = unjitted(inspect.unwrap(train_epoch))
+    function = unjitted(train_epoch)
     # Counters stay concrete, for a wrapper that reads them.
     zeros = dict.fromkeys(("epoch", "step", "position"), np.zeros((), np.int32))
 
     def search(state: TrainState) -> None:
-        function(dataclasses.replace(state, apply=_searching, **zeros), *examples[:2])
+        # What a wrapper computes from the data alone stays concrete, so that it can be checked.
+        with jax.ensure_compile_time_eval():
+            function(dataclasses.replace(state, apply=_searching, **zeros), *examples[:2])
 
     try:
         attempt(lambda: jax.eval_shape(search, state))

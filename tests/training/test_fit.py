@@ -177,8 +177,8 @@ def test_a_wrapper_around_the_epoch_is_never_bypassed(tmp_path):
 
     @wraps(TRAIN_EPOCH)
     def wrapper(*arguments):
-        calls.append(arguments)
-        return TRAIN_EPOCH(*arguments)
+        calls.append(TRAIN_EPOCH(*arguments))
+        return calls[-1]
 
     run = partial(cfn.fit, wrapper, linear_state(SGD), cfn.stream(INPUTS), LABELS, 2)
     run()
@@ -190,8 +190,15 @@ def test_a_wrapper_around_the_epoch_is_never_bypassed(tmp_path):
 def test_data_that_a_wrapper_changes_is_checked_as_it_arrives():
     train_epoch = cfn.make_train_epoch(cfn.cosface_loss, SGD, 16)
     state = linear_state(SGD, cfn.init_proxies(4, 3, key=KEY))
-    shifted = cfn.fit(lambda s, x, y: train_epoch(s, x, y - 1), state, INPUTS, LABELS + 1, 1)[0]
-    assert_same_bits(shifted, train_epoch(state, INPUTS, LABELS)[0])
+
+    def shift(state, inputs, labels):
+        return train_epoch(state, inputs, jnp.asarray(labels) - 1)
+
+    for wrapper in (shift, wraps(train_epoch)(partial(shift))):
+        shifted = cfn.fit(wrapper, state, INPUTS, LABELS + 1, 1)[0]
+        assert_same_bits(shifted, train_epoch(state, INPUTS, LABELS)[0])
+        with pytest.raises(ValueError, match="Label -1"):
+            cfn.fit(wrapper, state, INPUTS, LABELS, 1)
 
 
 def test_an_epoch_of_ones_own(tmp_path):

@@ -111,7 +111,7 @@ def test_another_run_is_refused_by_what_differs(folder, change, name):
         {"inputs": INPUTS * np.float32(1 + 1e-6)},
         {"inputs": INPUTS.astype("f8"), "labels": LABELS.astype("u1")},
         {"inputs": pd.DataFrame(INPUTS), "labels": LABELS.tolist()},
-        {"inputs": cfn.stream(list(INPUTS))},
+        {"inputs": cfn.stream(list(INPUTS)), "labels": tuple(LABELS)},
         {"loss": lambda *given: cfn.triplet_margin_loss(*given, margin=0.2)},
         {"wrap": eqx.filter_jit},
         {"monitor": None},
@@ -162,6 +162,57 @@ def test_a_source_that_augments_at_random_still_resumes(tmp_path):
     source = cfn.stream(INPUTS, transform=lambda x: x + random.normal(size=6).astype("f4"))
     fit(tmp_path, inputs=source, epochs=1)
     assert fit(tmp_path, inputs=source, epochs=2)[0].epoch == 2
+
+
+def test_a_wrapper_that_picks_examples_at_random_still_resumes(tmp_path):
+    random = np.random.default_rng(0)
+
+    def resampling(train_epoch):
+        def wrapper(state, inputs, labels):
+            rows = random.integers(44, size=44)
+            return train_epoch(state, inputs[rows], labels[rows])
+
+        return wrapper
+
+    fit(tmp_path, wrap=resampling, epochs=1)
+    assert fit(tmp_path, wrap=resampling, epochs=2)[0].epoch == 2
+    with pytest.raises(cfn.CheckpointError, match="`inputs`"):
+        fit(tmp_path, wrap=resampling, inputs=ONE_ROW_CHANGED)
+
+
+def test_an_allowed_change_that_would_train_nothing_is_refused(folder):
+    change = {"inputs": ONE_ROW_CHANGED, "allow_changes": ["inputs"]}
+    with pytest.raises(ValueError, match=r"finished at epoch 3.*'inputs'.*raise `epochs`"):
+        fit(folder, **change)
+    fit(folder, epochs=9, epoch_callback=lambda *_: {"stop": True})
+    with pytest.raises(ValueError, match=r"stopped at epoch 4.*'inputs'.*restart"):
+        fit(folder, epochs=9, **change)
+
+
+@pytest.mark.slow
+def test_an_allowed_rate_takes_effect_though_the_checkpoint_holds_the_old_one(tmp_path):
+    sgd = optax.inject_hyperparams(optax.sgd)
+    before = fit(tmp_path, optimizer=sgd(0.1), epochs=1)[0]
+    after = fit(tmp_path, optimizer=sgd(0.5), epochs=2, allow_changes=["optimizer", "state"])[0]
+    assert after.opt_state.hyperparams["learning_rate"] == 0.5
+    assert after.opt_state.count == 2 * before.opt_state.count
+
+
+@pytest.mark.slow
+def test_a_model_that_runs_only_in_mixed_precision_is_still_compared(tmp_path):
+    def run(margin):
+        loss, sgd = partial(cfn.triplet_margin_loss, margin=margin), optax.sgd(0.1)
+        train_epoch = cfn.make_train_epoch(loss, sgd, 44, compute_dtype="bfloat16")
+        weight = INPUTS[:6].astype(jax.numpy.bfloat16)
+        state = cfn.init_train_state(weight, None, sgd, key=KEY, apply=apply)
+        cfn.fit(train_epoch, state, INPUTS, LABELS, 1, checkpoint_dir=tmp_path)
+
+    def apply(weight, model_state, batch, key, *, inference):
+        return jax.lax.mul(batch, weight[:1]), model_state  # Refuses two dtypes, as a conv does.
+
+    run(0.2)
+    with pytest.raises(cfn.CheckpointError, match="`loss`"):
+        run(0.3)
 
 
 def test_a_folder_in_use_is_refused_and_is_free_afterwards(tmp_path):

@@ -36,6 +36,19 @@ def test_collapse_under_hardest_only_mining():
     assert run(cfn.triplet_loss, epochs=8)[1][-1]["loss"] < 0.15
 
 
+def test_a_model_that_starts_near_a_point_gets_time_to_spread_out():
+    def shrink(params, emb, labels, key):
+        return 1 + emb.var(0).sum()
+
+    sgd, linear = optax.sgd(0.01), eqx.nn.Linear(6, 3, key=KEY)
+    near_a_point = eqx.tree_at(lambda m: m.bias, linear, np.full(3, 100, "f4"))
+    state = cfn.init_train_state(near_a_point, None, sgd, key=KEY)
+    run = partial(cfn.fit, cfn.make_train_epoch(shrink, sgd, 4), state, INPUTS, LABELS)
+    run(2)
+    with pytest.warns(UserWarning, match="collapsed"):
+        run(10)
+
+
 @pytest.mark.filterwarnings("ignore:The loss has been exactly 0", "ignore:The embeddings have")
 @pytest.mark.parametrize(
     "batches",
@@ -104,3 +117,36 @@ def test_an_augmentation_that_normalises():
     train_epoch = cfn.make_train_epoch(cfn.supcon_loss, sgd, 16, augment=lambda x, key: x / 255)
     with pytest.warns(UserWarning, match="`embed` does not run it"):
         cfn.fit(train_epoch, linear_state(sgd), INPUTS * 255, LABELS, 1)
+
+
+def test_an_augmentation_may_give_floats_to_a_model_that_scales_integers():
+    def apply(weight, model_state, batch, key, *, inference):
+        return (batch / 255 if batch.dtype == np.uint8 else batch) @ weight, model_state
+
+    sgd = optax.sgd(0.1)
+    train_epoch = cfn.make_train_epoch(cfn.supcon_loss, sgd, 44, augment=lambda x, key: x / 255)
+    state = cfn.init_train_state(INPUTS[:6], None, sgd, key=KEY, apply=apply)
+    cfn.fit(train_epoch, state, (128 + 30 * INPUTS).clip(0, 255).astype("u1"), LABELS, 1)
+
+
+def test_a_loss_that_has_fallen_to_zero_in_earlier_calls():
+    sgd = optax.sgd(0.1)
+    train_epoch = cfn.make_train_epoch(partial(cfn.triplet_loss, margin=0.0), sgd, 44)
+    trained = train_epoch(linear_state(sgd), INPUTS, LABELS)[0]
+    assert cfn.fit(train_epoch, trained, INPUTS, LABELS, 2)[1][0]["loss"] == 0
+
+
+def test_dropout_drawn_from_a_counter_in_the_models_state_is_no_lag():
+    def apply(weight, model_state, batch, key, *, inference):
+        mean, count = model_state
+        if inference:
+            return (batch - mean[None]) @ weight, model_state
+        kept = jax.random.bernoulli(jax.random.key(count), shape=batch.shape)
+        mean = batch.mean(0)
+        return (2 * kept * (batch - mean[None])) @ weight, (mean, count + 1)
+
+    sgd, model_state = optax.sgd(0.1), (np.zeros(6, "f4"), np.zeros((), "i4"))
+    state = cfn.init_train_state(
+        INPUTS[:6], None, sgd, key=KEY, model_state=model_state, apply=apply
+    )
+    cfn.fit(cfn.make_train_epoch(cfn.supcon_loss, sgd, 44), state, INPUTS, LABELS, 1)

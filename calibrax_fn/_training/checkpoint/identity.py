@@ -6,7 +6,7 @@ So it survives another machine, a new JAX and a refactoring. docs/checkpoints.md
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from calibrax_fn._training.checkpoint.fingerprints import alike, digest, fingerp
 from calibrax_fn._training.checks.probes import loss_values, optimizer_response
 from calibrax_fn._training.inputs.examples import Examples, fetch, is_class_labels, some_rows
 from calibrax_fn._training.inputs.streams import Stream, whole_columns
+from calibrax_fn._training.monitoring import Monitor
 from calibrax_fn._training.plan import Found, Plan, sample_batches
 from calibrax_fn._training.sharding.layout import Layout, layout_of, override_caller_mesh, shard
 from calibrax_fn._training.state import TrainState, split_params
@@ -49,12 +50,28 @@ _COMPUTED_FROM = {
 _TOLERANCES = {"labels": 2e-5, "augment": 3e-3, "model": 1e-2, "loss": 2e-4}
 
 
-def describe_call(found: Found, examples: Examples, state: TrainState, epochs: int) -> Record:
-    """The parts of the record that training does not change. What cannot be found out is `None`."""
+class RunDescription(NamedTuple):
+    """What a call of `fit` records about itself."""
+
+    fixed: Record  # The parts that training does not change.
+    with_weights: Callable[[TrainState], Record]  # The parts computed with a checkpoint's weights.
+
+
+def describe_run(
+    found: Found, examples: Examples, state: TrainState, epochs: int, monitor: Monitor | None
+) -> RunDescription:
+    """Probe the data, the sampler and the optimiser now, and the model and the loss on demand."""
+    fixed = _fixed_parts(found, examples, state)
+    fixed |= {"epochs": epochs, "monitor": monitor and [monitor.name, monitor.mode]}
+    return RunDescription(fixed, _parts_with_weights(found))
+
+
+def _fixed_parts(found: Found, examples: Examples, state: TrainState) -> Record:
+    """A part that cannot be probed is `None` or left out."""
     labels = jax.tree.map(
         lambda x: np.asarray(x, np.int64) if is_class_labels(x) else x, examples.labels
     )
-    record = {"epochs": epochs, "inputs": _inputs(examples), "labels": fingerprint(labels)}
+    record = {"inputs": _inputs(examples), "labels": fingerprint(labels)}
     if (plan := found.plan) is None:
         return record
     with override_caller_mesh(plan.recipe.layout, state):
@@ -85,8 +102,7 @@ def _optimizer(plan: Plan, state: TrainState) -> Record:
     return {"curve": curve.tolist(), "peak": np.nan_to_num(response[curve.argmax()]).tolist()}
 
 
-def describer(found: Found) -> Callable[[TrainState], Record]:
-    """A function for the parts of the record that are computed with a checkpoint's own weights."""
+def _parts_with_weights(found: Found) -> Callable[[TrainState], Record]:
     if (plan := found.plan) is None:
         return lambda _: {}
     inputs, labels, size = found.examples
@@ -94,7 +110,7 @@ def describer(found: Found) -> Callable[[TrainState], Record]:
 
     def describe(state: TrainState) -> Record:
         with override_caller_mesh(plan.recipe.layout, state):
-            outputs = attempt(lambda: jax.device_get(plan.probes.model(state, sample)))
+            outputs = attempt(lambda: jax.device_get(plan.probes.model(state, sample)[:2]))
             if outputs is None:
                 return {}
             batch, emb = jax.tree.map(lambda x: np.asarray(x, np.float32), outputs)
@@ -147,31 +163,35 @@ def is_own_state(record: Record, entry: Record) -> bool:
     return then == now if isinstance(now, str) else alike(then, now, 1e-4)
 
 
-def differences(then: Record, now: Record, examples: Examples) -> list[Change]:
-    """The parts in which a call differs from a record. One that either lacks cannot differ."""
+def differences(saved: Record, current: Record, probe_again: Callable[[], Record]) -> list[Change]:
+    """The parts in which a call differs from a saved record, the state and the monitor aside.
+
+    A source or a wrapper that augments or picks examples at random, as a torch Dataset may, gives
+    other data every time. So a part that differs between two probes of this call does not count.
+    """
+    changed = _changed_parts(saved, current)
+    causes = {name for name in changed if not _COMPUTED_FROM.get(name, set()) & changed}
+    if causes & {"inputs", *_COMPUTED_FROM}:
+        causes -= _changed_parts(current, probe_again())
+    if "inputs" in changed and saved["inputs"]["size"] != current["inputs"]["size"]:
+        causes.add("inputs")
+    return [name for name in CHANGES if name in causes]
+
+
+def _changed_parts(first: Record, second: Record) -> set[str]:
+    """A part that either record lacks cannot differ."""
 
     def differs(name: str) -> bool:
-        a, b = then.get(name), now.get(name)
-        if a is None or b is None:
+        a, b = first.get(name), second.get(name)
+        if a is None or b is None or name == "monitor":
             return False
         if name == "inputs":
             return not _same_inputs(a, b)
         if name == "optimizer":
-            return not _same_optimizer(a, b, longer=now["epochs"] > then["epochs"])
+            return not _same_optimizer(a, b, longer=second["epochs"] > first["epochs"])
         return not alike(a, b, _TOLERANCES[name]) if name in _TOLERANCES else a != b
 
-    changed = {name for name in CHANGES if differs(name)}
-    found: list[Change] = [
-        name
-        for name in CHANGES
-        if name in changed and not _COMPUTED_FROM.get(name, set()) & changed
-    ]
-    # A source that augments at random, as a torch Dataset may, differs even from itself.
-    if "inputs" in found and then["inputs"]["size"] == examples.size:
-        again = _inputs(examples) if now["inputs"]["all"] is None else now["inputs"]
-        if not _same_inputs(now["inputs"], again):
-            found.remove("inputs")
-    return found
+    return set(filter(differs, CHANGES))
 
 
 def _same_inputs(a: Record, b: Record) -> bool:

@@ -14,11 +14,16 @@ from calibrax_fn._contract.paths import local_path
 from calibrax_fn._contract.types import typechecked
 from calibrax_fn._training.checkpoint import identity, storage
 from calibrax_fn._training.checkpoint.folders import CheckpointError, check_writable, locked
-from calibrax_fn._training.checkpoint.identity import Change, Record, moment, moment_name
+from calibrax_fn._training.checkpoint.identity import (
+    Change,
+    Record,
+    RunDescription,
+    moment,
+    moment_name,
+)
 from calibrax_fn._training.checkpoint.saving import Progress, read_state, write_state
 from calibrax_fn._training.checkpoint.storage import DamagedCheckpointError
 from calibrax_fn._training.history import best_epoch
-from calibrax_fn._training.inputs.examples import Examples
 from calibrax_fn._training.sharding import hosts
 from calibrax_fn._training.state import TrainState
 
@@ -37,8 +42,15 @@ class RunFolder(NamedTuple):
 
     path: Path
     keep_last: int | None
-    record: Record
-    describe: Callable[[TrainState], Record]
+    run: RunDescription
+
+
+class Resumed(NamedTuple):
+    """Where a call of `fit` starts from, and the allowed changes that it makes to the run."""
+
+    state: TrainState
+    progress: Progress
+    changes: list[Change]
 
 
 @typechecked
@@ -90,45 +102,58 @@ def claimed(checkpoint_dir: str | os.PathLike) -> Iterator[Path]:
 
 
 def resume(
-    folder: RunFolder, state: TrainState, examples: Examples, allowed: Collection[Change]
-) -> tuple[TrainState, Progress]:
-    """Where to carry on from, unless the folder holds another run."""
-    entry, saved = identity.describe_state(state), _checkpoints(folder.path)
+    folder: RunFolder,
+    state: TrainState,
+    allowed: Collection[Change],
+    describe_again: Callable[[], RunDescription],
+) -> Resumed:
+    """The state and the history to continue from. A folder that holds another run is refused."""
+    given_state = identity.describe_state(state)
     if jax.process_count() > 1:
         check_writable(folder.path)  # Hosts that see different checkpoints would go different ways.
-    if not saved:
+    if not _checkpoints(folder.path):
         _check_empty(folder.path)
-        return state, Progress([], {}, folder.record | {"states": entry})
-    latest, (history, log, then) = read_state(latest_checkpoint(folder.path), state)
-    if then is None:
-        then = {"states": {}, "unrecorded_until": moment_name(*moment(latest))}
-    now = folder.record | folder.describe(latest)
-    changes = identity.differences(then | {"monitor": None}, now, examples)
-    if not identity.is_own_state(then, entry):
+        return Resumed(state, Progress([], {}, folder.run.fixed | {"states": given_state}), [])
+    latest, (history, log, saved) = read_state(latest_checkpoint(folder.path), state)
+    if saved is None:
+        saved = {"states": {}, "unrecorded_until": moment_name(*moment(latest))}
+
+    def record_of(run: RunDescription) -> Record:
+        return run.fixed | run.with_weights(latest)
+
+    current = record_of(folder.run)
+    changes = identity.differences(saved, current, lambda: record_of(describe_again()))
+    if not identity.is_own_state(saved, given_state):
         changes.append("state")
-    if _monitor_changes(then.get("monitor"), now["monitor"], history):
+    if _monitor_changes(saved.get("monitor"), current["monitor"], history):
         changes.append("monitor")
         history = [epoch | {"best": False} for epoch in history]
+    _check_allowed(folder.path, changes, allowed)
+    record = saved | folder.run.fixed | {"monitor": current["monitor"] or saved.get("monitor")}
+    record["states"] = saved["states"] | given_state
+    if "state" in changes and moment(state) >= moment(latest):
+        latest, log = state, log if moment(state) == moment(latest) else {}
+    return Resumed(latest, Progress(history, log, record), changes)
+
+
+def _check_allowed(path: Path, changes: list[Change], allowed: Collection[Change]) -> None:
     if refused := [name for name in changes if name not in allowed]:
         listed = "; ".join(_WHAT_DIFFERS.get(name, f"`{name}`") for name in refused)
         raise CheckpointError(
-            f"{folder.path} holds another run. This call differs from it in: {listed}. For a new "
-            "run, give `checkpoint_dir` a new folder. To carry that one on with the change, pass "
+            f"{path} holds another run. This call differs from it in: {listed}. For a new "
+            "run, give `checkpoint_dir` a new folder. To continue that one with the change, pass "
             f"`allow_changes={changes!r}`."
         )
-    record = then | folder.record | {"monitor": now["monitor"] or then.get("monitor")}
-    record["states"] = then["states"] | entry
-    if "state" in changes and moment(state) >= moment(latest):
-        return state, Progress(history, log if moment(state) == moment(latest) else {}, record)
-    return latest, Progress(history, log, record)
 
 
-def _monitor_changes(then: list[str] | None, now: list[str] | None, history: list[Record]) -> bool:
-    """Whether an epoch has been marked best by another rule."""
+def _monitor_changes(
+    saved: list[str] | None, current: list[str] | None, history: list[Record]
+) -> bool:
+    """Whether an epoch has been marked best by another metric, or in the other direction."""
     marked = [epoch for epoch in history if epoch.get("best")]
-    if now is None or not marked:
+    if current is None or not marked:
         return False
-    return now[0] not in marked[-1] if then is None else then != now
+    return current[0] not in marked[-1] if saved is None else saved != current
 
 
 def _check_empty(path: Path) -> None:
@@ -149,8 +174,9 @@ def save(folder: RunFolder, state: TrainState, progress: Progress) -> None:
     """Write a checkpoint, and only then drop those that are neither recent nor best."""
     now, keep_last, record = moment(state), folder.keep_last, progress.run or {}
     record["states"].update(identity.describe_state(state))
-    described = record | dict.fromkeys(("augment", "model", "loss")) | folder.describe(state)
-    write_state(folder.path / moment_name(*now), state, progress._replace(run=described))
+    # What earlier weights computed must not stand in for a probe that fails now.
+    probed = dict.fromkeys(("augment", "model", "loss")) | folder.run.with_weights(state)
+    write_state(folder.path / moment_name(*now), state, progress._replace(run=record | probed))
     if keep_last is None or not hosts.is_leader():
         return
     past = sorted(item for item in _checkpoints(folder.path).items() if item[0] <= now)

@@ -20,7 +20,7 @@ from calibrax_fn._losses.transforms.calling import NEW_PARAMS, call_loss
 from calibrax_fn._training.inputs.examples import is_class_labels
 from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.sharding.layout import shard
-from calibrax_fn._training.state import TrainState, optimizer_step, unpacked
+from calibrax_fn._training.state import TrainState, optimizer_step, packed, unpacked
 from calibrax_fn._training.step import Recipe
 
 _LOSS_ROWS = 32
@@ -29,10 +29,18 @@ _UPDATES = 32
 _STEPS = np.unique(np.geomspace(1, 10**7, 128).astype(np.int32)) - 1
 
 
+class ModelOutputs(NamedTuple):
+    """The result of one forward pass."""
+
+    batch: PyTree  # After augmentation.
+    emb: PyTree
+    model_state: PyTree
+
+
 class Probes(NamedTuple):
     """The probes of one recipe."""
 
-    model: Callable[..., tuple[PyTree, PyTree]]
+    model: Callable[..., ModelOutputs]
     loss: Callable[..., Array]
     optimizer: Callable[..., Array]
 
@@ -42,7 +50,7 @@ def make_probes(recipe: Recipe) -> Probes:
     # These run for microseconds, so there is no point in optimising them.
     quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
     return Probes(
-        model=jax.jit(functools.partial(_model, recipe), static_argnames="inference"),
+        model=jax.jit(functools.partial(_model, recipe), static_argnames=("inference", "augment")),
         loss=quickly(functools.partial(_loss, recipe)),
         optimizer=quickly(functools.partial(_optimizer, recipe), static_argnums=(0, 1)),
     )
@@ -53,12 +61,24 @@ def _key(seed: Any = 0) -> Array:
 
 
 def _model(
-    recipe: Recipe, state: TrainState, batch: PyTree, seed: Any = 0, *, inference: bool = False
-) -> tuple[PyTree, PyTree]:
-    """The batch once it is augmented, and its embeddings. `seed` is the model's alone."""
-    batch = batch if recipe.augment is None else recipe.augment(batch, _key())
-    emb, _ = forward(state, state.model, batch, _key(seed + 1), inference=inference)
-    return shard(recipe.layout, (batch, emb))
+    recipe: Recipe,
+    state: TrainState,
+    batch: PyTree,
+    seed: Any = 0,
+    *,
+    inference: bool = False,
+    augment: bool = True,
+) -> ModelOutputs:
+    """One forward pass. `seed` changes the model's key, but not the augmentation's."""
+    if augment and recipe.augment is not None:
+        batch = recipe.augment(batch, _key())
+    # Mixed precision casts weights and inputs to one dtype, and the model may rely on that.
+    # Float32 does so too, and rounds far less.
+    dtype = None if recipe.compute_dtype is None else jnp.float32
+    emb, model_state = forward(
+        state, state.model, batch, _key(seed + 1), inference=inference, compute_dtype=dtype
+    )
+    return shard(recipe.layout, ModelOutputs(batch, emb, packed(model_state)))
 
 
 def loss_facts(
@@ -69,7 +89,7 @@ def loss_facts(
 
     def call() -> Array:
         inputs, targets = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (batch, labels))
-        emb = _model(recipe, state, inputs)[1]
+        emb = _model(recipe, state, inputs).emb
         value, aux = _call(recipe, state, emb, targets)
         names.extend(name for name in aux if name != NEW_PARAMS)
         return value

@@ -1,8 +1,10 @@
 """Noticing a run that goes through its steps and learns nothing."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -11,6 +13,7 @@ from jaxtyping import Float, PyTree
 from calibrax_fn._contract.facts import attempt
 from calibrax_fn._losses.params.marks import trainable_mask
 from calibrax_fn._training.checkpoint.identity import MODEL_ROWS
+from calibrax_fn._training.checks.probes import ModelOutputs
 from calibrax_fn._training.history import History
 from calibrax_fn._training.inputs.examples import fetch, is_class_labels, some_rows
 from calibrax_fn._training.optimizers import nodes_of
@@ -21,6 +24,7 @@ from calibrax_fn._training.state import TrainState, optimizer_step
 # Less than the spacing of float32 at 0.01.
 _NO_MOVE = 1e-9
 _COLLAPSED = 0.05
+_STEPS_TO_SPREAD = 100
 
 
 def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
@@ -36,7 +40,7 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
         def check(name: str, test: Callable[[], str | None]) -> None:
             if name not in warned and (message := attempt(test)):
                 warned.add(name)
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, stacklevel=5)
 
         def stalled() -> str | None:
             if before is None or _moved(before, after, smallest_first):
@@ -91,7 +95,7 @@ def _stalled(state: TrainState, since: int, history: History) -> str | None:
 
 
 def _always_zero(history: History) -> str | None:
-    if any(epoch["loss"] for epoch in history):
+    if history[0]["epoch"] > 1 or any(epoch["loss"] for epoch in history):
         return None
     return (
         "The loss has been exactly 0 from the first step, so nothing was learned. The batches may "
@@ -123,7 +127,7 @@ def _collapsed(
     batch = jax.device_get(fetch(inputs, np.resize(rows, MODEL_ROWS)))
 
     def spread(state: TrainState) -> float:
-        points = _rows_of(plan.probes.model(state, batch)[1])[: len(rows)]
+        points = _rows_of(plan.probes.model(state, batch).emb)[: len(rows)]
         lengths = np.linalg.norm(points, axis=1, keepdims=True)
         return _spread(points if found.keeps_lengths else points / np.maximum(lengths, 1e-30))
 
@@ -131,13 +135,16 @@ def _collapsed(
     if now >= 3 * _COLLAPSED:
         return None
     first = spread(start)
+    # A deep network starts out near a point, and may draw closer to it before it spreads out.
+    if first < 3 * _COLLAPSED and int(optimizer_step(state)) < _STEPS_TO_SPREAD:
+        return None
     shrunk = now <= first / 3 or now <= min(first, _COLLAPSED)
     # With a small margin, a small cloud can be sound. Its loss is then far below its distances.
     if not shrunk or (abs(loss) < now / 4 and now > first / 30):
         return None
     return (
         f"The embeddings have collapsed to a point: after epoch {int(state.epoch)}, examples of "
-        f"different classes are only {now:.2g} apart, and the loss no longer falls. "
+        f"different classes are only {now:.2g} apart. "
         "The usual cause is mining only the hardest negatives from the start: try semihard or all "
         "triplets, or `supcon_loss`. Others are a loss with no negatives, and a high learning rate."
     )
@@ -148,10 +155,16 @@ def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
     if plan.recipe.augment is None:
         return None
     batch = jax.device_get(fetch(found.examples.inputs, some_rows(found.examples.size, MODEL_ROWS)))
-    before, after = (
-        np.sqrt(np.square(_rows_of(x)).mean()) for x in (batch, plan.probes.model(state, batch)[0])
-    )
+    augmented = plan.probes.model(state, batch).batch
+    before, after = (np.sqrt(np.square(_rows_of(x)).mean()) for x in (batch, augmented))
     if not before or 1 / 16 < after / before < 16:
+        return None
+    # A model may scale integers itself and leave floats alone, as `normalize_images` does.
+    as_given, as_floats = (
+        _rows_of(plan.probes.model(state, x, augment=False).emb)
+        for x in (batch, jax.tree.map(lambda x: x.astype(np.float32), batch))
+    )
+    if not np.linalg.norm(as_given - as_floats) <= 0.01 * np.linalg.norm(as_given):
         return None
     return (
         f"`augment` takes the inputs from a size of about {before:.3g} to {after:.3g}. `embed` "
@@ -162,21 +175,30 @@ def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
 
 def _stale_statistics(plan: Plan, found: Found, start: TrainState, state: TrainState) -> str | None:
     """Whether inference differs from training by more than the rest of a batch can explain."""
-    old, new = (jax.tree.leaves(jax.device_get(s.model_state)) for s in (start, state))
-    if all(map(np.array_equal, old, new)):
+    old, new = (eqx.filter(s.model_state, eqx.is_inexact_array) for s in (start, state))
+    if all(map(np.array_equal, jax.tree.leaves(old), jax.tree.leaves(new))):
         return None
     indices = np.asarray(sample_batches(plan, state.key, found.examples).indices)
     shared = np.arange(plan.batch_size) % 4 == 0
 
-    def embedded(number: int, *, inference: bool = False) -> np.ndarray:
-        """Every fourth row of the first batch, among the rows of another."""
+    def run(state: TrainState, number: int, *, inference: bool = False) -> ModelOutputs:
+        """On every fourth row of the first batch, among the rows of batch `number`."""
         rows = np.where(shared, indices[0], indices[number % len(indices)])
         batch = jax.device_get(fetch(found.examples.inputs, rows))
-        return _rows_of(plan.probes.model(state, batch, number, inference=inference)[1])
+        return plan.probes.model(state, batch, number, inference=inference)
 
-    whole = [embedded(number) for number in range(4)]
-    passes, spread = np.stack(whole)[:, shared], _spread(whole[0])
-    gap = np.square(embedded(0, inference=True)[shared] - passes.mean(0)).sum(1).mean()
+    in_inference, in_training, advanced = _rows_of(run(state, 0, inference=True).emb), [], state
+    for number in range(4):
+        outputs = run(advanced, number)
+        in_training.append(_rows_of(outputs.emb))
+        # Flax NNX draws dropout from a counter in the model's state, which has to advance.
+        leaves = zip(*map(jax.tree.leaves, (state.model_state, outputs.model_state)), strict=True)
+        model_state = jax.tree.structure(state.model_state).unflatten(
+            before if eqx.is_inexact_array(before) else after for before, after in leaves
+        )
+        advanced = dataclasses.replace(state, model_state=model_state)
+    passes, spread = np.stack(in_training)[:, shared], _spread(in_training[0])
+    gap = np.square(in_inference[shared] - passes.mean(0)).sum(1).mean()
     if gap <= max(3 * passes.var(0, ddof=1).sum(1).mean(), (spread / 4) ** 2):
         return None
     return (

@@ -28,7 +28,8 @@ class Examples(NamedTuple):
 
 def as_examples(inputs: Any, labels: Any = None) -> Examples:
     """Check what a user has passed. Columns and data frames are read by position."""
-    if isinstance(labels, list | range) and all(isinstance(x, numbers.Number) for x in labels):
+    is_sequence = isinstance(labels, list | range) or (isinstance(labels, tuple) and len(labels))
+    if is_sequence and all(isinstance(x, numbers.Number) for x in labels):
         labels = np.asarray(labels)
     inputs, labels = streamed_if_needed(inputs), jax.tree.map(by_position, labels)
     streamed = isinstance(inputs, Stream)
