@@ -1,4 +1,4 @@
-"""The same guarantees with every kind of PRNG key."""
+"""Making every kind of PRNG key safe to use under `vmap`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ _THREEFRY = "threefry2x32"
 
 
 def mappable(key: Key) -> Key:
-    """A key whose descendants give under `vmap` what each gives alone.
+    """A Threefry key: `key` itself if it is one, or else one derived from it.
 
-    Threefry keys do. Of a batch of `rbg` keys, `vmap` uses only the first.
+    Keys split from it give the same numbers under `vmap` as one by one. That is not so for `rbg`
+    keys, of which `vmap` uses only the first.
     """
     typed = key if is_typed_key(key) else jax.random.wrap_key_data(jnp.asarray(key))
     if str(jax.random.key_impl(typed)) == _THREEFRY:

@@ -1,4 +1,4 @@
-"""The settings of a model that its weights are only good for."""
+"""The settings of a model, such as its image size, that must match its trained weights."""
 
 import dataclasses
 import json
@@ -8,13 +8,13 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-# What changes the function of an Equinox layer, but the shape of none of its weights.
-_OF_LAYERS = {"stride", "padding", "dilation", "kernel_size", "num_heads", "activation", "fn"}
-_OF_LAYERS |= {"final_activation", "groups"}
+# Fields that can change what an Equinox layer computes without changing a weight's shape.
+_LAYER_SETTINGS = {"stride", "padding", "dilation", "kernel_size", "num_heads", "activation", "fn"}
+_LAYER_SETTINGS |= {"final_activation", "groups"}
 
 
 def recorded() -> Any:
-    """A static field, a number or a string, that a checkpoint records and will not load without."""
+    """A static field for a number or a string. A checkpoint refuses a model with another value."""
     return eqx.field(static=True, metadata={"recorded": True})
 
 
@@ -24,7 +24,7 @@ def settings_of(model: PyTree, at: str = "") -> dict[str, Any]:
     if isinstance(model, eqx.Module):
         is_layer = type(model).__module__.startswith("equinox.nn")
         for field in dataclasses.fields(model):
-            if "recorded" in field.metadata or (is_layer and field.name in _OF_LAYERS):
+            if "recorded" in field.metadata or (is_layer and field.name in _LAYER_SETTINGS):
                 settings |= _described(f"{at}.{field.name}", getattr(model, field.name))
     children = jax.tree.leaves_with_path(model, is_leaf=lambda node: node is not model)
     for path, child in children:

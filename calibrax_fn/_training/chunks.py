@@ -17,38 +17,42 @@ from calibrax_fn._backend.threads import in_threads
 from calibrax_fn._samplers.batches import Batches
 from calibrax_fn._training.inputs.examples import Examples
 from calibrax_fn._training.inputs.streams import Stream, batches_per_chunk, load
-from calibrax_fn._training.plan import Plan, check_drawn, draw_batches
-from calibrax_fn._training.scanning import Schedule, nothing_pending
+from calibrax_fn._training.plan import EpochPlan, check_sampled, draw_batches
+from calibrax_fn._training.scanning import BatchRange, empty_accumulator
 from calibrax_fn._training.sharding import hosts
 from calibrax_fn._training.sharding.layout import from_local_columns, local_columns, shard
 from calibrax_fn._training.state import TrainState
 
-# Ctrl-C waits for the end of a chunk.
-_SECONDS = 1.0
-# A state of more numbers is copied once for the epoch, and not by each chunk.
+# How long a chunk should take. Ctrl-C waits for its end.
+_CHUNK_SECONDS = 1.0
+# A state with more elements is copied once per epoch and then donated, to save a copy per chunk.
 _LARGE_STATE = 2**20
 
 
 class Chunk(NamedTuple):
-    """The outcome of some batches. The next chunk may use up its state."""
+    """The result of training on some batches. The next chunk may donate its state."""
 
     state: TrainState
     log: dict[str, np.ndarray]
     rows: Integer[np.ndarray, "batches batch"]
     done: int  # Batches of the epoch so far.
-    pace: int  # How many batches take about a second.
+    chunk_length: int  # How many batches take about a second.
 
 
-def in_chunks(
-    plan: Plan, state: TrainState, examples: Examples, every: int | None = None, pace: int = 1
+def train_in_chunks(
+    plan: EpochPlan,
+    state: TrainState,
+    examples: Examples,
+    save_every: int | None = None,
+    chunk_length: int = 1,
 ) -> Iterator[Chunk]:
-    """The rest of the state's epoch. A chunk ends at each multiple of `every` batches."""
-    layout, streamed = plan.recipe.layout, isinstance(examples.inputs, Stream)
+    """Train on the rest of the state's epoch. A chunk also ends at multiples of `save_every`."""
+    layout, streamed = plan.config.layout, isinstance(examples.inputs, Stream)
     state, batches = draw_batches(plan, state, examples)
     # In memory the check waits until the first chunk is under way, which hides the sampler's time.
-    checked = functools.cache(lambda: check_drawn(plan, batches, examples.size))
+    check_once = functools.cache(lambda: check_sampled(plan, batches, examples.size))
     if streamed:
-        checked()
+        check_once()
     done, count = int(state.position), len(batches.indices)
     if done >= count:
         raise ValueError(
@@ -57,24 +61,24 @@ def in_chunks(
         )
     data = shard(layout, (None if streamed else examples.inputs, examples.labels))
     data = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), data)
-    scan, carry = plan.scan, (state, nothing_pending(state, plan.group))
+    scan, carry = plan.scan, (state, empty_accumulator(state, plan.accumulation_steps))
     if sum(leaf.size for leaf in jax.tree.leaves(state)) > _LARGE_STATE:
         scan, carry = plan.scan_in_place, _copied(carry)
-    state, pending = shard(layout, carry)
-    for first, schedule in _schedules(plan, examples.inputs, batches, done):
-        while done < min(first + len(schedule.number), count):
-            due = count if every is None else done + every - done % every
-            stop = min(done + pace, due, first + len(schedule.number), count)
+    state, accumulator = shard(layout, carry)
+    for first, batch_range in _batch_ranges(plan, examples.inputs, batches, done):
+        while done < min(first + len(batch_range.number), count):
+            due = count if save_every is None else done + save_every - done % save_every
+            stop = min(done + chunk_length, due, first + len(batch_range.number), count)
             span, began = np.array([done - first, stop - first], np.int32), perf_counter()
-            state, pending, log = scan(
-                examples.size, state, pending, schedule, data, batches.feasible, span
+            state, accumulator, log = scan(
+                examples.size, state, accumulator, batch_range, data, batches.feasible, span
             )
-            checked()
+            check_once()
             log = {name: np.asarray(column)[slice(*span)] for name, column in log.items()}
             rate = (stop - done) / (perf_counter() - began)
-            pace = hosts.agreed_json(min(max(int(rate * _SECONDS), 1), count))
+            chunk_length = hosts.broadcast_json(min(max(int(rate * _CHUNK_SECONDS), 1), count))
             rows, done = np.asarray(batches.indices)[done:stop], stop
-            yield Chunk(state, log, rows, done, pace)
+            yield Chunk(state, log, rows, done, chunk_length)
 
 
 @jax.jit
@@ -83,16 +87,16 @@ def _copied(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.copy, tree)
 
 
-def _schedules(
-    plan: Plan,
+def _batch_ranges(
+    plan: EpochPlan,
     inputs: PyTree,
     batches: Batches,
     done: int,
-) -> Iterator[tuple[int, Schedule]]:
-    """Schedules of one length, each with the place of its first batch in the epoch."""
-    count, layout = len(batches.indices), plan.recipe.layout
+) -> Iterator[tuple[int, BatchRange]]:
+    """Ranges of equal length, each with the index of its first batch. Data in memory is one."""
+    count, layout = len(batches.indices), plan.config.layout
     if not isinstance(inputs, Stream):
-        yield 0, Schedule(np.arange(count) + 1, batches.indices, batches.mask)
+        yield 0, BatchRange(np.arange(count) + 1, batches.indices, batches.mask)
         return
     indices, masks = np.asarray(batches.indices), np.asarray(batches.mask)
     length = min(batches_per_chunk(inputs, plan.batch_size), count)
@@ -105,7 +109,7 @@ def _schedules(
     for first, local in zip(starts, in_threads(read, starts, inputs.num_workers), strict=True):
         at = np.minimum(first + np.arange(length), count - 1)
         loaded = from_local_columns(layout, local, plan.batch_size)
-        yield first, Schedule(at + 1, indices[at], masks[at], loaded)
+        yield first, BatchRange(at + 1, indices[at], masks[at], loaded)
 
 
 def _padded(batches: np.ndarray, length: int) -> np.ndarray:

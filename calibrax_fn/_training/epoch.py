@@ -13,15 +13,15 @@ from calibrax_fn._contract.types import Size, typechecked
 from calibrax_fn._samplers.batches import Sampler, shuffled
 from calibrax_fn._training.checks.data import check_labels
 from calibrax_fn._training.checks.probes import make_probes
-from calibrax_fn._training.chunks import in_chunks
+from calibrax_fn._training.chunks import train_in_chunks
 from calibrax_fn._training.inputs.examples import Examples, as_examples
 from calibrax_fn._training.inputs.streams import Stream
 from calibrax_fn._training.optimizers import Optimizer
-from calibrax_fn._training.plan import Plan, announce, check_drawn, draw_batches
-from calibrax_fn._training.scanning import Schedule, nothing_pending, scan_batches
+from calibrax_fn._training.plan import EpochPlan, check_sampled, draw_batches, reveal_plan
+from calibrax_fn._training.scanning import BatchRange, empty_accumulator, scan_batches
 from calibrax_fn._training.sharding.layout import make_layout, override_caller_mesh, shard
 from calibrax_fn._training.state import TrainState
-from calibrax_fn._training.step import Augment, Log, make_recipe
+from calibrax_fn._training.step import Augment, Log, make_step_config
 
 
 @typechecked
@@ -44,15 +44,15 @@ def make_train_epoch(
         loss: `loss(params, emb, labels, key)`.
         optimizer: The one that the state was made with.
         batch_size: An epoch has `ceil(examples / batch_size)` batches.
-        accumulation_steps: How many batches' gradients are averaged for one update. A short last
-            group is applied at the end of the epoch.
+        accumulation_steps: How many batches' gradients are averaged for one update. Batches left
+            over at the end of an epoch make one more.
         sampler: `shuffled` by default; `class_balanced` suits pair losses.
         augment: `augment(batch, key)` returns the batch to train on.
         micro_batch_size: The model holds activations for this many examples at a time, while the
             loss still sees the whole batch.
         compute_dtype: `jnp.bfloat16` runs the model in that; parameters and loss stay float32.
-        mesh: Each batch is divided between its devices. Negatives come from the whole batch.
-        shard_classes: Also divide proxies and heads, and their optimiser state, by class.
+        mesh: Each batch is sharded over its devices. Negatives come from the whole batch.
+        shard_classes: Also shard proxies and heads, and their optimiser state, by class.
 
     `inputs` are arrays or, outside `jit`, a `stream`. `log` has what a step logs, for each batch.
 
@@ -68,15 +68,15 @@ def make_train_epoch(
     if mesh is not None and rows % mesh.size:
         raise ValueError(f"The mesh's {mesh.size} devices must divide `batch_size` ({rows}).")
     layout = make_layout(mesh, shard_classes)
-    recipe = make_recipe(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
-    program = functools.partial(scan_batches, recipe, group)
+    config = make_step_config(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
+    program = functools.partial(scan_batches, config, group)
     scan = jax.jit(program, static_argnums=0)
     in_place = jax.jit(program, static_argnums=0, donate_argnums=(1, 2))
-    plan = Plan(recipe, rows, group, sampler or shuffled, scan, in_place, make_probes(recipe))
+    plan = EpochPlan(config, rows, group, sampler or shuffled, scan, in_place, make_probes(config))
 
     @typechecked
     def train_epoch(state: TrainState, inputs: Any, labels: Any) -> tuple[TrainState, Log]:
-        announce(train_epoch, plan, state, inputs, labels)
+        reveal_plan(train_epoch, plan, state, inputs, labels)
         examples = as_examples(inputs, labels)
         with override_caller_mesh(layout, state):
             check_labels(loss, shard(layout, state), examples.inputs, examples.labels)
@@ -86,17 +86,17 @@ def make_train_epoch(
         part_way = not options.is_traced(state.position) and state.position.any()
         if part_way or isinstance(examples.inputs, Stream):
             logs = []
-            for chunk in in_chunks(plan, state, examples):
+            for chunk in train_in_chunks(plan, state, examples):
                 state = chunk.state
                 logs.append(chunk.log)
             return state, jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *logs)
         state, batches = draw_batches(plan, state, examples)
-        check_drawn(plan, batches, examples.size)
-        schedule = Schedule(np.arange(len(batches.mask)) + 1, batches.indices, batches.mask)
-        pending, data = shard(layout, (nothing_pending(state, group), examples[:2]))
+        check_sampled(plan, batches, examples.size)
+        batch_range = BatchRange(np.arange(len(batches.mask)) + 1, batches.indices, batches.mask)
+        accumulator, data = shard(layout, (empty_accumulator(state, group), examples[:2]))
         # Under tracing the scan cannot start part-way, so such a state counts as bad input.
-        usable = batches.feasible & (state.position == 0)
-        state, _, log = scan(examples.size, state, pending, schedule, data, usable)
+        feasible = batches.feasible & (state.position == 0)
+        state, _, log = scan(examples.size, state, accumulator, batch_range, data, feasible)
         return state, log
 
     return train_epoch

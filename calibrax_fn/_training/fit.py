@@ -44,7 +44,8 @@ def fit(
 ) -> tuple[TrainState, History]:
     """Train until `state.epoch == epochs`. Returns the last state, and a dict for each epoch.
 
-    All that can be known is checked before the first step. A run that learns nothing warns.
+    The data, the options and the folder are checked before the first step. During training it
+    warns of collapsed embeddings, weights that do not move and other signs that nothing is learned.
 
     Args:
         train_epoch: From `make_train_epoch`: as it is, jitted, or inside a function of your own.
@@ -52,13 +53,14 @@ def fit(
         inputs: Arrays, columns or a data frame with one example per row; or a `stream`.
         labels: Arrays or columns with one example per row, or `None`.
         epochs: The total, those already done included. `restart` sets a state back to epoch 0.
-        checkpoint_dir: Where to save. Run again, `fit` carries on from the newest whole checkpoint.
-            A folder that holds another run, or that one is using, is refused.
+        checkpoint_dir: Where to save. Run again, `fit` resumes from the newest intact checkpoint.
+            A folder that holds another run, or is in use, is refused.
         epoch_callback: Gets the state and the epoch's metrics, and returns `None` or more metrics.
-            `"stop": True` ends the run, for good. If it raises, the epoch is saved first.
+            `"stop": True` ends the run, also when it is resumed. If it raises, the epoch is
+            saved first.
         monitor: A metric. Epochs that improve on it are marked `"best"`, and the best is kept.
         mode: `"max"` or `"min"`. The library's own metrics need none.
-        patience: Stop after this many epochs in which `monitor` does not improve.
+        patience: For early stopping: the number of epochs in which `monitor` does not improve.
         keep_last: How many recent checkpoints stay beside the best. `None` keeps all.
         checkpoint_every: Epochs between checkpoints. The best and the last are always saved.
         checkpoint_batches: Also save within an epoch, about every so many batches.
@@ -84,10 +86,10 @@ def fit(
 
     given = as_examples(inputs, labels)
     state, examples, found, logged = preflight(train_epoch, state, given)
-    if batch_interval is not None and (not found.bare or checkpoint_dir is None):
+    if batch_interval is not None and (not found.is_unwrapped or checkpoint_dir is None):
         raise ValueError(
             "`checkpoint_batches` needs `checkpoint_dir`, and the very function that "
-            "`make_train_epoch` returned."
+            "`make_train_epoch` returned, with no wrapper around it but `jit`."
         )
     rule = make_monitor(monitor, mode, wait, logged, epoch_callback, state.loss_params)
     describe = functools.partial(
@@ -97,7 +99,7 @@ def fit(
     with contextlib.ExitStack() as stack:
         folder, resumed = None, Resumed(state, Progress([], {}), [])
         if checkpoint_dir is not None:
-            path = stack.enter_context(run_folder.claimed(checkpoint_dir))
+            path = stack.enter_context(run_folder.locked_folder(checkpoint_dir))
             folder = run_folder.RunFolder(path, kept, describe(found))
             resumed = run_folder.resume(
                 folder, state, allowed, lambda: describe(find_plan(train_epoch, state, given))
@@ -105,7 +107,7 @@ def fit(
         _check_epochs_remain(resumed, total)
         start = resumed.state
         if "optimizer" in resumed.changes and found.plan is not None:
-            start = _with_new_hyperparams(start, found.plan.recipe.optimizer)
+            start = _with_new_hyperparams(start, found.plan.config.optimizer)
         run = Run(
             train_epoch=train_epoch,
             found=found,
@@ -124,7 +126,10 @@ def fit(
 
 def _check_epochs_remain(resumed: Resumed, total: int) -> None:
     """Refuse a call that would train nothing, unless its folder holds this very run, finished."""
-    (epoch, position), (history, log, _) = identity.moment(resumed.state), resumed.progress
+    (epoch, position), (history, log, _) = (
+        identity.epoch_and_position(resumed.state),
+        resumed.progress,
+    )
     restarting = "For a new run from these weights, pass the state `cfn.restart(state, optimizer)`"
     if (epoch, position) > (total, 0) or (epoch == total > 0 and not (history or log)):
         raise ValueError(

@@ -12,7 +12,7 @@ History = list[dict[str, Any]]
 _SKIPS_IN_A_ROW = 10
 
 
-def _skips(epoch: int, skipped: np.ndarray) -> str:
+def _skipped_message(epoch: int, skipped: np.ndarray) -> str:
     return (
         f"In epoch {epoch}, {skipped.sum()} of {skipped.size} batches had a loss or a gradient "
         "that was not finite, and were skipped."
@@ -24,26 +24,26 @@ def stop_if_persistent(epoch: int, skipped: np.ndarray, *, whole: bool) -> None:
     in_a_row = np.convolve(skipped, np.ones(_SKIPS_IN_A_ROW)).max() == _SKIPS_IN_A_ROW
     if in_a_row or (whole and skipped.all()):
         raise FloatingPointError(
-            f"{_skips(epoch, skipped)} That persists, so training stops. Usual causes are a "
-            "learning rate that is too high, and a hyperparameter or a miner's `max_positives` "
-            "out of range."
+            f"{_skipped_message(epoch, skipped)} That persists, so training stops. Usual causes "
+            "are a learning rate that is too high, and a hyperparameter or a miner's "
+            "`max_positives` out of range."
         )
 
 
-def summary(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
-    """The means over the batches that were not skipped."""
+def epoch_metrics(epoch: int, log: Mapping[str, Any]) -> dict[str, Any]:
+    """An epoch's entry in the history: the means over the batches that were not skipped."""
     columns = {name: np.asarray(values) for name, values in log.items()}
     skipped = columns.pop("skipped", np.zeros(columns["loss"].shape, bool))
     if skipped.any():
         stop_if_persistent(epoch, skipped, whole=True)
-        warnings.warn(_skips(epoch, skipped), stacklevel=2)
-    # An epoch that was resumed part-way may have begun with other metrics.
+        warnings.warn(_skipped_message(epoch, skipped), stacklevel=2)
+    # An epoch that was resumed mid-way may have begun under a release with other metrics.
     whole = {name: x for name, x in columns.items() if len(x) == len(skipped)}
     means = {name: float(x[~skipped].mean(dtype=np.float64)) for name, x in whole.items()}
     return {"epoch": epoch, **means, "skipped": int(skipped.sum())}
 
 
-def plain(metrics: Mapping[str, Any] | None, epoch: int) -> dict[str, Any]:
+def callback_metrics_as_json(metrics: Mapping[str, Any] | None, epoch: int) -> dict[str, Any]:
     """A callback's metrics as JSON has them, so that a resumed history equals an unbroken one."""
     if metrics is None:
         return {}

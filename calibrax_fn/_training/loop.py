@@ -13,13 +13,18 @@ from calibrax_fn._contract.progress import progress_bar
 from calibrax_fn._training.checkpoint import identity, run_folder
 from calibrax_fn._training.checkpoint.saving import Progress
 from calibrax_fn._training.checks.data import check_finite
-from calibrax_fn._training.checks.watch import make_watch
-from calibrax_fn._training.chunks import in_chunks
-from calibrax_fn._training.history import History, plain, stop_if_persistent, summary
+from calibrax_fn._training.checks.health import make_health_check
+from calibrax_fn._training.chunks import train_in_chunks
+from calibrax_fn._training.history import (
+    History,
+    callback_metrics_as_json,
+    epoch_metrics,
+    stop_if_persistent,
+)
 from calibrax_fn._training.inputs.examples import Examples, fetch
-from calibrax_fn._training.monitoring import Monitor, verdict
-from calibrax_fn._training.plan import Found, Plan
-from calibrax_fn._training.sharding.hosts import agreed_json
+from calibrax_fn._training.monitoring import Monitor, compare_with_best
+from calibrax_fn._training.plan import EpochPlan, FoundEpoch
+from calibrax_fn._training.sharding.hosts import broadcast_json
 from calibrax_fn._training.sharding.layout import override_caller_mesh
 from calibrax_fn._training.state import TrainState
 
@@ -32,7 +37,7 @@ class Run(NamedTuple):
     """The arguments of `fit`, once they are checked."""
 
     train_epoch: Callable[..., Any]
-    found: Found
+    found: FoundEpoch
     examples: Examples
     initial_state: TrainState  # As it was passed, before any checkpoint was loaded.
     epochs: int
@@ -68,29 +73,31 @@ def run_epochs(run: Run, state: TrainState, progress: Progress) -> tuple[TrainSt
             columns = {name: np.asarray(column).tolist() for name, column in log.items()}
             run_folder.save(run.folder, state, Progress(history, columns, record))
 
-    watch, hidden = make_watch(run.found, run.initial_state), not run.show_progress
+    check_health, hidden = make_health_check(run.found, run.initial_state), not run.show_progress
     with tqdm(initial=epochs.start - 1, total=run.epochs, unit="epoch", disable=hidden) as bar:
         for epoch in epochs:
             before = state
             if _awaits_metrics(state, log):
                 before = None
-            elif run.found.plan is not None and run.found.bare:
-                state, log, chunk_length = _train_in_chunks(
+            elif run.found.plan is not None and run.found.is_unwrapped:
+                state, log, chunk_length = _finish_epoch(
                     run, run.found.plan, state, log, chunk_length, save
                 )
             else:
                 state, log = run.train_epoch(state, run.examples.inputs, run.examples.labels)
-            metrics = summary(epoch, log)
+            metrics = epoch_metrics(epoch, log)
             with _saving_on_error(functools.partial(save, state, log)):
                 if run.callback is not None:
-                    metrics |= agreed_json(plain(run.callback(state, dict(metrics)), epoch))
+                    metrics |= broadcast_json(
+                        callback_metrics_as_json(run.callback(state, dict(metrics)), epoch)
+                    )
                 if run.monitor is not None:
-                    metrics |= verdict(metrics, history, run.monitor)
+                    metrics |= compare_with_best(metrics, history, run.monitor)
             history.append(metrics)
             log, is_last = {}, epoch == run.epochs or bool(metrics.get("stop"))
             if is_last or epoch % run.checkpoint_every == 0 or metrics.get("best"):
                 save(state, log)
-            watch(before, state, history, 0 if is_last else run.epochs - epoch)
+            check_health(before, state, history, 0 if is_last else run.epochs - epoch)
             if run.show_progress:
                 bar.set_postfix({k: v for k, v in metrics.items() if isinstance(v, float)}, False)
             bar.update()
@@ -110,9 +117,9 @@ def _saving_on_error(save: Callable[[], None]) -> Iterator[None]:
         raise
 
 
-def _train_in_chunks(
+def _finish_epoch(
     run: Run,
-    plan: Plan,
+    plan: EpochPlan,
     state: TrainState,
     log_so_far: BatchLog,
     chunk_length: int,
@@ -122,21 +129,24 @@ def _train_in_chunks(
 
     Also returns the number of batches that take about a second, for the next epoch to start with.
     """
-    (epoch, done), count = identity.moment(state), -(-run.examples.size // plan.batch_size)
+    (epoch, done), count = (
+        identity.epoch_and_position(state),
+        -(-run.examples.size // plan.batch_size),
+    )
     # Saves come just after an optimiser step, when no accumulated gradients would be lost.
     wanted = run.checkpoint_batches
-    save_every = wanted and max(wanted - wanted % plan.group, plan.group)
+    save_every = wanted and max(wanted - wanted % plan.accumulation_steps, plan.accumulation_steps)
     parts = {name: [np.asarray(column)] for name, column in log_so_far.items()}
 
     def log() -> dict[str, np.ndarray]:
         return {name: np.concatenate(columns) for name, columns in parts.items()}
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(override_caller_mesh(plan.recipe.layout, state))
+        stack.enter_context(override_caller_mesh(plan.config.layout, state))
         needs_bar = run.show_progress and chunk_length < count
         bar = stack.enter_context(progress_bar(count - done, "batch", True)) if needs_bar else None
-        for chunk in in_chunks(plan, state, run.examples, save_every, chunk_length):
-            state, chunk_length, skipped = chunk.state, chunk.pace, chunk.log["skipped"]
+        for chunk in train_in_chunks(plan, state, run.examples, save_every, chunk_length):
+            state, chunk_length, skipped = chunk.state, chunk.chunk_length, chunk.log["skipped"]
             for name, column in chunk.log.items():
                 parts.setdefault(name, []).append(column)
             if skipped.any():

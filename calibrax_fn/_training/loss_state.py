@@ -1,4 +1,4 @@
-"""The part of a loss's parameters that the loss updates, and the trainer carries on."""
+"""The state of a loss: parameters that it updates itself, and the trainer carries along."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ _COPIES = {"stop_gradient", "convert_element_type", "copy", "name", "pvary"}
 
 
 def carried(params: PyTree) -> list[bool]:
-    """For each leaf, whether the trainer carries it on: state and integers that are not frozen."""
+    """For each leaf, whether its new value is kept: true of state and integers, unless frozen."""
     return [
         eqx.is_array(leaf) and not role.frozen and (role.state or not eqx.is_inexact_array(leaf))
         for leaf, role in zip(jax.tree.leaves(params), roles(params), strict=True)
@@ -47,7 +47,7 @@ def check_updates(params: PyTree, update: Callable[[PyTree], PyTree]) -> None:
 
 
 def _changed(params: PyTree, update: Callable[[PyTree], PyTree]) -> list[bool]:
-    """For each leaf, whether `update` does anything but hand it back."""
+    """For each leaf, whether `update` computes a new value, as read from its jaxpr."""
     leaves, structure = jax.tree.flatten(params)
     arrays, others = eqx.partition(leaves, eqx.is_array)
     changed = [False] * len(leaves)

@@ -46,9 +46,9 @@ def _callback_metrics(callback: Callable[..., Any] | None) -> tuple[str, ...] | 
     """The names that a callback will report. Only `validation_callback` tells them beforehand."""
     if callback is None:
         return ()
-    ours = inspect.isfunction(callback) and not hasattr(callback, "__wrapped__")
-    ours = ours and callback.__module__.startswith("calibrax_fn")
-    return inspect.signature(callback).parameters["names"].default if ours else None
+    is_validation = inspect.isfunction(callback) and not hasattr(callback, "__wrapped__")
+    is_validation = is_validation and callback.__module__.startswith("calibrax_fn")
+    return inspect.signature(callback).parameters["names"].default if is_validation else None
 
 
 def _check_reported(name: str, reported: Any) -> None:
@@ -58,7 +58,7 @@ def _check_reported(name: str, reported: Any) -> None:
 
 
 def _known_mode(name: str, loss_params: Any, validated: tuple[str, ...] | None) -> str:
-    """The better direction of one of the library's own metrics. Any other name is refused."""
+    """`"min"` or `"max"` for one of the library's own metrics. Any other name is refused."""
     first, *rest = name.split("/")
     if first == "loss":
         mode = "min" if _is_part_of_loss(rest, unmarked(loss_params)) else None
@@ -88,7 +88,9 @@ def _is_part_of_loss(path: list[str], params: Any) -> bool:
     return True
 
 
-def verdict(metrics: dict[str, Any], history: History, monitor: Monitor) -> dict[str, bool]:
+def compare_with_best(
+    metrics: dict[str, Any], history: History, monitor: Monitor
+) -> dict[str, bool]:
     """Whether this epoch is the best so far, and whether patience has run out."""
     name, mode, patience = monitor
     _check_reported(name, metrics)

@@ -57,7 +57,7 @@ def _is_bfloat16(leaf: Array) -> bool:
     return leaf.dtype == jnp.bfloat16
 
 
-def widened(tree: PyTree) -> PyTree:
+def upcast_bfloat16(tree: PyTree) -> PyTree:
     """`tree` with float32 in place of bfloat16."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_bfloat16(x) else x, tree)
 
@@ -71,7 +71,7 @@ def init_remainders(trained: PyTree) -> PyTree:
 
 
 def check_weights(trained: PyTree, remainders: PyTree) -> None:
-    """Refuse weights that are too coarse to train."""
+    """Refuse weights in float16, and weights that were cast after the state was made."""
     leaves = jax.tree.leaves(trained)
     if any(leaf.dtype == jnp.float16 for leaf in leaves):
         raise ValueError(
@@ -82,7 +82,7 @@ def check_weights(trained: PyTree, remainders: PyTree) -> None:
         raise ValueError("Cast weights to or from bfloat16 before `init_train_state`, not after.")
 
 
-def updated(
+def optimizer_update(
     optimizer: Optimizer, gradient: PyTree, value: Array, before: tuple[PyTree, PyTree, PyTree]
 ) -> tuple[PyTree, PyTree, PyTree]:
     """The weights, their remainders and the optimiser's state after one update.
@@ -92,14 +92,20 @@ def updated(
     """
     trained, remainders, opt_state = before
     update = optax.with_extra_args_support(optimizer).update  # pyright: ignore[reportArgumentType]
-    (weights, structure), rest = jax.tree.flatten(trained), iter(jax.tree.leaves(remainders))
-    exact = structure.unflatten(widened(x) + next(rest) if _is_bfloat16(x) else x for x in weights)
-    updates, opt_state = update(widened(gradient), opt_state, exact, value=value)
-    new, left_over = jax.tree.leaves(optax.apply_updates(exact, updates)), []
+    (weights, structure), remaining = jax.tree.flatten(trained), iter(jax.tree.leaves(remainders))
+    exact = structure.unflatten(
+        upcast_bfloat16(x) + next(remaining) if _is_bfloat16(x) else x for x in weights
+    )
+    updates, opt_state = update(upcast_bfloat16(gradient), opt_state, exact, value=value)
+    new, new_remainders = jax.tree.leaves(optax.apply_updates(exact, updates)), []
     for index, weight in enumerate(weights):
         if _is_bfloat16(weight):
             # XLA may skip a cast to bfloat16 and back, but not this.
             rounded = jax.lax.reduce_precision(new[index], exponent_bits=8, mantissa_bits=7)
-            left_over.append(new[index] - rounded)
+            new_remainders.append(new[index] - rounded)
             new[index] = rounded.astype(weight.dtype)
-    return structure.unflatten(new), jax.tree.structure(remainders).unflatten(left_over), opt_state
+    return (
+        structure.unflatten(new),
+        jax.tree.structure(remainders).unflatten(new_remainders),
+        opt_state,
+    )

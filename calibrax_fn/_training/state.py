@@ -1,4 +1,4 @@
-"""Everything that the rest of a run depends on, as one pytree of arrays."""
+"""Everything needed to resume training, as one pytree of arrays."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from jaxtyping import Array, Integer, PyTree
 from calibrax_fn._contract.types import Key, typechecked
 from calibrax_fn._losses.params.marks import trainable_mask, unfreeze
 from calibrax_fn._training.model.equinox_models import apply_equinox, needs_state
-from calibrax_fn._training.optimizers import Optimizer, init_remainders, nodes_of, widened
+from calibrax_fn._training.optimizers import Optimizer, init_remainders, nodes_of, upcast_bfloat16
 
 
 class _Static(eqx.Module):
-    """A leaf that is not an array, such as an activation function, kept out of `jit`'s way."""
+    """A leaf that is not an array, such as an activation function, made static for `jit`."""
 
     value: Any = eqx.field(static=True)
 
@@ -26,14 +26,14 @@ class TrainState(eqx.Module):
     """The state of a run. Read the model with `get_model`, and its state with `get_model_state`.
 
     Attributes:
-        loss_params: What the loss learns.
+        loss_params: The loss's parameters and state, such as proxies or a memory bank.
         opt_state: The optimiser's state, for the trained leaves only.
-        key: The source of all randomness to come.
+        key: The PRNG key for shuffling, dropout, augmentation and stochastic losses.
         epoch: Epochs finished.
         step: Optimiser updates made.
-        position: Batches done of the epoch under way: 0, except in a checkpoint from part-way.
+        position: Batches finished in the current epoch. It is 0 except in a mid-epoch checkpoint.
         order_key: The key that this epoch's batches were drawn with.
-        remainders: For trained weights in bfloat16, the part of their value that it cannot hold.
+        remainders: For trained weights in bfloat16, their rounding errors in float32.
     """
 
     model: Any
@@ -63,8 +63,8 @@ def init_train_state(
 
     Args:
         model: An Equinox module that takes one example or, with `apply`, any pytree.
-        loss_params: What the loss learns, or `None`.
-        optimizer: Sees `{"model": ..., "loss": ...}`, less the leaves that are not trained.
+        loss_params: The loss's parameters, such as `init_proxies(...)`, or `None`.
+        optimizer: Sees `{"model": ..., "loss": ...}`, without the leaves that are not trained.
         key: Shuffling, dropout, augmentation and stochastic losses all draw from it.
         model_state: For example BatchNorm statistics, from `eqx.nn.make_with_state`.
         apply: `apply(model, model_state, batch, key, *, inference) -> (emb, model_state)`.
@@ -112,7 +112,7 @@ def restart(state: TrainState, optimizer: Optimizer) -> TrainState:
     trained = split_params(state.model, state.loss_params)[0]
     return dataclasses.replace(
         state,
-        opt_state=packed(jax.tree.map(jnp.asarray, optimizer.init(widened(trained)))),
+        opt_state=packed(jax.tree.map(jnp.asarray, optimizer.init(upcast_bfloat16(trained)))),
         remainders=init_remainders(trained),
         **{name: jnp.zeros_like(getattr(state, name)) for name in ("epoch", "step", "position")},
     )
@@ -120,7 +120,7 @@ def restart(state: TrainState, optimizer: Optimizer) -> TrainState:
 
 @typechecked
 def get_model(state: TrainState) -> Any:
-    """The model as it stands, ready to call: without `freeze` marks, and in training mode.
+    """The current model, ready to call: without `freeze` marks, and in training mode.
 
     >>> model = eqx.nn.Linear(4, 2, key=jax.random.key(0))
     >>> state = cfn.init_train_state(model, None, optax.sgd(0.1), key=jax.random.key(1))
@@ -141,13 +141,13 @@ def get_model_state(state: TrainState) -> Any:
 
 
 def optimizer_step(state: TrainState) -> Integer[Array, ""]:
-    """How many updates the optimiser has made. `optax.MultiSteps` makes fewer than it is asked."""
+    """How many updates the optimiser has made. Under `optax.MultiSteps`, fewer than `step`."""
     accumulating = nodes_of(state.opt_state, optax.MultiStepsState)
     return accumulating[0].gradient_step if accumulating else state.step
 
 
 def packed(tree: PyTree) -> PyTree:
-    """`tree` with JAX arrays for leaves, none weakly typed, so that a loop can carry it."""
+    """`tree` as a valid loop carry: other leaves than arrays are static, and no dtype is weak."""
 
     def pack(leaf: Any) -> Any:
         if not eqx.is_array(leaf):
@@ -168,6 +168,6 @@ def unpacked(tree: PyTree) -> PyTree:
 
 
 def split_params(model: PyTree, loss_params: PyTree) -> tuple[PyTree, PyTree]:
-    """What the optimiser sees, and the rest."""
+    """The trainable parameters, which the optimiser sees, and all other leaves."""
     params = unpacked({"model": model, "loss": loss_params})
     return eqx.partition(params, trainable_mask(params))

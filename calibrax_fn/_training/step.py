@@ -24,7 +24,12 @@ from calibrax_fn._training.inputs.examples import as_examples
 from calibrax_fn._training.loss_state import carried, check_updates
 from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.model.mixed_precision import check_compute_dtype
-from calibrax_fn._training.optimizers import Optimizer, check_optimizer, check_weights, updated
+from calibrax_fn._training.optimizers import (
+    Optimizer,
+    check_optimizer,
+    check_weights,
+    optimizer_update,
+)
 from calibrax_fn._training.sharding.layout import Layout, check_tables, make_layout, shard, use_mesh
 from calibrax_fn._training.state import TrainState, optimizer_step, packed, split_params, unpacked
 
@@ -32,8 +37,8 @@ Log: TypeAlias = dict[str, Array]
 Augment: TypeAlias = Callable[[Any, Any], Any]
 
 
-class Recipe(NamedTuple):
-    """All that is fixed about a step."""
+class StepConfig(NamedTuple):
+    """The options that define a training step."""
 
     loss: Callable[..., Any]
     optimizer: Optimizer
@@ -43,17 +48,20 @@ class Recipe(NamedTuple):
     layout: Layout
 
 
-def make_recipe(
+def make_step_config(
     loss: Callable[..., Any],
     optimizer: Optimizer,
     augment: Augment | None,
     micro_batch_size: Size | None,
     compute_dtype: Any,
     layout: Layout,
-) -> Recipe:
-    """The recipe, with its options checked."""
-    most, dtype = size("micro_batch_size", micro_batch_size), check_compute_dtype(compute_dtype)
-    return Recipe(loss, optimizer, augment, most, dtype, layout)
+) -> StepConfig:
+    """Check the options of a step."""
+    micro_batch, dtype = (
+        size("micro_batch_size", micro_batch_size),
+        check_compute_dtype(compute_dtype),
+    )
+    return StepConfig(loss, optimizer, augment, micro_batch, dtype, layout)
 
 
 @typechecked
@@ -81,17 +89,17 @@ def make_train_step(
     (1, False)
     """
     layout = make_layout(mesh, shard_classes)
-    recipe = make_recipe(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
+    config = make_step_config(loss, optimizer, augment, micro_batch_size, compute_dtype, layout)
 
     @functools.partial(jax.jit, static_argnums=4)
     def compiled(
-        state: TrainState, inputs: PyTree, labels: PyTree, where: Where, fixed: Any
+        state: TrainState, inputs: PyTree, labels: PyTree, where: Where, static_mask: Any
     ) -> tuple[TrainState, Log]:
-        mask = where if fixed is None else np.array(fixed)
+        mask = where if static_mask is None else np.array(static_mask)
         with use_mesh(layout):
             if mask is not None:
                 inputs = jax.tree.map(lambda rows: finite_where_masked(rows, mask), inputs)
-            gradient_of = with_fast_kernels(functools.partial(batch_gradient, recipe, where=mask))
+            gradient_of = with_fast_kernels(functools.partial(batch_gradient, config, where=mask))
             state, gradient, log = gradient_of(state, inputs, labels)
             state = apply_gradient(optimizer, state, gradient, log["loss"], ~log["skipped"])
             return shard(layout, (state, log))
@@ -106,50 +114,53 @@ def make_train_step(
         state = shard(layout, state)
         if where is None or is_traced(where) or traits_of(loss).masks:
             return compiled(state, inputs, labels, where, None)
-        # The kept rows are cut out for such a loss, so the mask fixes a shape.
+        # A loss with no `where` gets only the unmasked rows, so the mask has to be static.
         return compiled(state, inputs, labels, None, tuple(where.tolist()))
 
     return step
 
 
 def batch_gradient(
-    recipe: Recipe,
+    config: StepConfig,
     state: TrainState,
     inputs: PyTree,
     labels: PyTree,
     where: Where,
-    usable: Bool[Array, ""] | bool = True,
-    short: Bool[np.ndarray, "batch"] | None = None,
+    feasible: Bool[Array, ""] | bool = True,
+    last_mask: Bool[np.ndarray, "batch"] | None = None,
 ) -> tuple[TrainState, PyTree, Log]:
-    """The state with its key and its untrained parts moved on, the gradient, and the log.
+    """The gradient and the log, with the state's key, statistics and loss state advanced.
 
-    `short` is the mask of an epoch's last batch, for a loss that takes no traced `where`.
+    `last_mask` is the mask of an epoch's last batch, for a loss that takes no traced `where`.
+    Unless `feasible`, the loss is NaN, so that the batch is skipped.
     """
     key, augment_key, model_key, loss_key = jax.random.split(state.key, 4)
     inputs = split_along(inputs, 0)
-    inputs = inputs if recipe.augment is None else recipe.augment(inputs, augment_key)
-    trained, held = split_params(state.model, state.loss_params)
+    inputs = inputs if config.augment is None else config.augment(inputs, augment_key)
+    trained, fixed_params = split_params(state.model, state.loss_params)
     step = optimizer_step(state)
     check_optimizer(state.opt_state)
     check_weights(trained, state.remainders)
 
     def objective(trained: PyTree) -> tuple[Array, PyTree]:
-        params = eqx.combine(trained, held)
+        params = eqx.combine(trained, fixed_params)
         emb, model_state = forward(
             state,
             params["model"],
             inputs,
             model_key,
             inference=False,
-            compute_dtype=recipe.compute_dtype,
-            micro_batch_size=recipe.micro_batch_size,
+            compute_dtype=config.compute_dtype,
+            micro_batch_size=config.micro_batch_size,
         )
         call = functools.partial(
-            call_loss, recipe.loss, emb=emb, labels=labels, key=loss_key, optimizer_step=step
+            call_loss, config.loss, emb=emb, labels=labels, key=loss_key, optimizer_step=step
         )
-        score = functools.partial(_loss_of, call, params["loss"])
-        value, said = score(where) if short is None else _whole_or_short(score, where, short)
-        return value * nan_unless(usable, value.dtype), (packed(model_state), *said)
+        score = functools.partial(_loss_and_aux, call, params["loss"])
+        value, aux = (
+            score(where) if last_mask is None else _full_or_last_batch(score, where, last_mask)
+        )
+        return value * nan_unless(feasible, value.dtype), (packed(model_state), *aux)
 
     (value, (model_state, loss_params, aux)), gradient = jax.value_and_grad(
         objective, has_aux=True
@@ -157,19 +168,19 @@ def batch_gradient(
     squares = (jnp.square(x.astype(working_dtype(x))).sum() for x in jax.tree.leaves(gradient))
     norm = jnp.sqrt(sum(squares, jnp.zeros((), float)))
     finite = jnp.isfinite(value) & jnp.isfinite(norm)
-    _check_constants(state.model_state, model_state)
+    _check_static_leaves(state.model_state, model_state)
     mutable = [not role.frozen for role in roles(state.model_state)]
     state = dataclasses.replace(
         state,
         key=key,
-        model_state=_renew(finite, model_state, state.model_state, mutable),
-        loss_params=_renew(finite, loss_params, state.loss_params, carried(state.loss_params)),
+        model_state=_replace_if(finite, model_state, state.model_state, mutable),
+        loss_params=_replace_if(finite, loss_params, state.loss_params, carried(state.loss_params)),
     )
     metrics = {f"loss/{name}": metric for name, metric in aux.items()}
     return state, gradient, {"loss": value, "grad_norm": norm, "skipped": ~finite, **metrics}
 
 
-def _loss_of(
+def _loss_and_aux(
     call: Callable[..., tuple[Array, Any]], params: PyTree, where: Where
 ) -> tuple[Array, tuple[PyTree, Log]]:
     """The loss, its parameters with their new state, and its metrics."""
@@ -187,17 +198,17 @@ def _loss_of(
     return value, (new_params, jax.tree.map(jnp.asarray, aux))
 
 
-def _whole_or_short(
-    score: Callable[[Where], PyTree], where: Any, short: Bool[np.ndarray, "batch"]
+def _full_or_last_batch(
+    score: Callable[[Where], PyTree], where: Any, last_mask: Bool[np.ndarray, "batch"]
 ) -> PyTree:
-    """Mask a loss that has no `where`, with one of the two masks that are known beforehand."""
-    branches = [functools.partial(score, mask) for mask in (None, short)]
-    value, said = branches[0]() if short.all() else jax.lax.cond(where.all(), *branches)
-    return value * nan_unless(where.all() | (where == short).all(), value.dtype), said
+    """For a loss with no `where`, branch between the two static masks that an epoch can have."""
+    branches = [functools.partial(score, mask) for mask in (None, last_mask)]
+    value, aux = branches[0]() if last_mask.all() else jax.lax.cond(where.all(), *branches)
+    return value * nan_unless(where.all() | (where == last_mask).all(), value.dtype), aux
 
 
-def _check_constants(old: PyTree, new: PyTree) -> None:
-    """Refuse a model's state in which a Python number changes, for it is not carried on."""
+def _check_static_leaves(old: PyTree, new: PyTree) -> None:
+    """Refuse a model's state in which a Python number changes, since only arrays are carried."""
     before, after = (
         [leaf for leaf in jax.tree.leaves(unpacked(tree)) if not eqx.is_array(leaf)]
         for tree in (old, new)
@@ -216,16 +227,16 @@ def apply_gradient(
     value: Array,
     should_update: Bool[Array, ""],
 ) -> TrainState:
-    """The state after one update, or as it was."""
-    trained, held = split_params(state.model, state.loss_params)
+    """The state after one optimiser step or, unless `should_update`, unchanged."""
+    trained, fixed_params = split_params(state.model, state.loss_params)
 
     def update(before: PyTree) -> PyTree:
-        return _renew(True, updated(optimizer, gradient, value, before), before)
+        return _replace_if(True, optimizer_update(optimizer, gradient, value, before), before)
 
     # A branch lets XLA update in place, where a select would make it copy every array.
     before = varying_like((trained, state.remainders, state.opt_state), (gradient, should_update))
     trained, remainders, opt_state = jax.lax.cond(should_update, update, lambda same: same, before)
-    params = packed(eqx.combine(trained, held))
+    params = packed(eqx.combine(trained, fixed_params))
     return dataclasses.replace(
         state,
         model=params["model"],
@@ -236,7 +247,7 @@ def apply_gradient(
     )
 
 
-def _renew(
+def _replace_if(
     should_update: Bool[Array, ""] | bool,
     new: PyTree,
     old: PyTree,

@@ -73,8 +73,9 @@ def validation_callback(
     rows = None if items is None else _comparable_rows(*given)
     if rows is not None:
         check_apart(pairing, rows, by_direction=False)
-    # Where the inputs are known to be apart, no state of the model can make validation refuse.
-    apart = items is None or rows is not None
+    # If the inputs show that queries and gallery are disjoint, the embeddings are not checked, so
+    # that a collapsed model cannot make validation raise.
+    known_disjoint = items is None or rows is not None
     if pooled:
         check_measurable(pairing, pooled)
     if ranked and "skipped" not in wanted and not pairing.matches.all():
@@ -90,7 +91,7 @@ def validation_callback(
     ) -> dict[str, Any]:
         query, gallery = embed(state, given[0]), None if items is None else embed(state, given[1])
         check_sides(query, gallery, distance)
-        if gallery is not None and not apart:
+        if gallery is not None and not known_disjoint:
             check_apart(pairing, (query, gallery), by_direction=not keeps_lengths(distance))
         comparison, results = arrange(query, gallery, pairing, distance), {}
         for function, some in ((mean_metrics, ranked), (pooled_metrics, pooled)):
@@ -101,11 +102,11 @@ def validation_callback(
 
 
 def _comparable_rows(first: Any, second: Any) -> list[np.ndarray] | None:
-    """Rows of numbers that are equal where the examples are, if that shows without loading all."""
+    """For each set, vectors that are equal where examples are. `None` if that needs all loaded."""
     if getattr(first, "transform", None) is getattr(second, "transform", None):
         sources = [x.source if isinstance(x, Stream) else x for x in (first, second)]
         if all(map(_holds_text, sources)):
-            return _rows_for([list(map(str, source)) for source in sources])
+            return _vectors_for_ids([list(map(str, source)) for source in sources])
         sides = [jax.tree.leaves(x, lambda node: isinstance(node, list)) for x in sources]
         numbers = all(eqx.is_array(x) and x.dtype.kind not in "OSU" for xs in sides for x in xs)
         if numbers and [x.shape[1:] for x in sides[0]] == [x.shape[1:] for x in sides[1]]:
@@ -115,7 +116,7 @@ def _comparable_rows(first: Any, second: Any) -> list[np.ndarray] | None:
         return None
     some = np.linspace(0, count - 1, _EXAMPLES_LOADED, dtype=int)
     loaded = [jax.tree.leaves(fetch(side, some)) for side in (first, second)]
-    return _rows_for([range(count)] * 2) if all(map(np.array_equal, *loaded)) else None
+    return _vectors_for_ids([range(count)] * 2) if all(map(np.array_equal, *loaded)) else None
 
 
 def _holds_text(source: Any) -> bool:
@@ -124,8 +125,8 @@ def _holds_text(source: Any) -> bool:
     )
 
 
-def _rows_for(sides: list[Sequence[Any]]) -> list[np.ndarray]:
-    """A random row for each distinct id."""
+def _vectors_for_ids(sides: list[Sequence[Any]]) -> list[np.ndarray]:
+    """Replace each id by a random vector, the same one wherever the id recurs."""
     codes = np.unique(np.concatenate([np.array(x, object) for x in sides]), return_inverse=True)[1]
     rows = np.random.RandomState(0).standard_normal((codes.max() + 1, 16))[codes]
     return np.split(rows, [len(sides[0])])

@@ -1,4 +1,4 @@
-"""Short summaries of arrays, which tell a change from the rounding of another machine."""
+"""Short summaries of arrays that reveal a real change, but tolerate differences in rounding."""
 
 import hashlib
 from typing import Any, TypeAlias
@@ -13,18 +13,18 @@ from calibrax_fn._contract.types import is_typed_key
 # For each leaf, its shape and then a digest of its integers, or a few numbers for its floats.
 Fingerprint: TypeAlias = list[list[Any]]
 
-_MOST_NUMBERS = 2**28
-_PIECE, _WIDTH = 2**18, 2048
+_MAX_ELEMENTS = 2**28
+_BLOCK_ELEMENTS, _WIDTH = 2**18, 2048
 # NumPy promises never to change what this generator draws.
-_DIRECTIONS = np.random.RandomState(0).standard_normal((_WIDTH, 3)).astype(np.float32)
+_PROJECTION = np.random.RandomState(0).standard_normal((_WIDTH, 3)).astype(np.float32)
 
 
 def fingerprint(tree: PyTree) -> Fingerprint:
-    """Of a larger array than 2²⁸ numbers, it covers evenly spaced rows that hold about so many."""
+    """Summarise each leaf. Beyond 2²⁸ elements, only evenly spaced rows are read."""
     prints = []
     for leaf in map(_on_host, jax.tree.leaves(tree)):
-        rows = np.atleast_1d(leaf)[:: max(-(-leaf.size // _MOST_NUMBERS), 1)]
-        step = max(_PIECE * len(rows) // max(rows.size, 1), 1)
+        rows = np.atleast_1d(leaf)[:: max(-(-leaf.size // _MAX_ELEMENTS), 1)]
+        step = max(_BLOCK_ELEMENTS * len(rows) // max(rows.size, 1), 1)
         pieces = [rows[start : start + step] for start in range(0, len(rows), step)]
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
         prints.append([str(leaf.shape), *(_projections(pieces) if floating else [digest(pieces)])])
@@ -40,7 +40,7 @@ def digest(tree: PyTree) -> str:
     return hashed.hexdigest()[:24]
 
 
-def alike(first: Fingerprint, second: Fingerprint, tolerance: float) -> bool:
+def are_close(first: Fingerprint, second: Fingerprint, tolerance: float) -> bool:
     """Whether the integers are equal, and each leaf of floats within `tolerance` of its norm."""
 
     def same(a: list[Any], b: list[Any]) -> bool:
@@ -57,15 +57,16 @@ def _on_host(leaf: Any) -> np.ndarray:
 
 
 def _projections(pieces: list[np.ndarray]) -> list[float]:
-    """The norm, and random projections: a change of any kind moves each by about its own norm."""
-    squares, rows = 0.0, [np.zeros((0, 3))]
+    """The norm, and three random projections. Adding `d` moves each projection by about `|d|`."""
+    rows: list[np.ndarray] = [np.zeros((0, 3))]
+    squares = 0.0
     with np.errstate(all="ignore"):
         for piece in pieces:
             flat = np.asarray(piece, np.float32).ravel()
             whole = flat.size - flat.size % _WIDTH
             squares += float(flat @ flat)
-            rows.append(flat[:whole].reshape(-1, _WIDTH) @ _DIRECTIONS)
-            rows.append(flat[None, whole:] @ _DIRECTIONS[: flat.size - whole])
+            rows.append(flat[:whole].reshape(-1, _WIDTH) @ _PROJECTION)
+            rows.append(flat[None, whole:] @ _PROJECTION[: flat.size - whole])
         stacked = np.concatenate(rows)
         signs = np.random.RandomState(1).choice([-1, 1], stacked.shape)
         return np.nan_to_num([squares**0.5, *(stacked * signs).sum(0)], posinf=0, neginf=0).tolist()

@@ -1,4 +1,4 @@
-"""What a folder must allow before checkpoints go into it, and having it to ourselves."""
+"""Locking a checkpoint folder, testing that it can be written to, and flushing it to disk."""
 
 import contextlib
 import errno
@@ -20,11 +20,11 @@ class CheckpointError(ValueError):
 
 @contextlib.contextmanager
 def locked(lock: Path, guarded: Path) -> Iterator[None]:
-    """Hold the file `lock` in the leading process. The system frees it if that process dies."""
+    """Hold the file `lock` in process 0. The system frees it if that process dies."""
     import filelock  # Slow to import, and many programs never save.
 
     with contextlib.ExitStack() as held:
-        with hosts.together():
+        with hosts.failing_together():
             try:
                 if hosts.is_leader():
                     held.enter_context(filelock.FileLock(lock, timeout=0))
@@ -45,20 +45,22 @@ def locked(lock: Path, guarded: Path) -> Iterator[None]:
 
 def check_writable(folder: Path, room: int = 0) -> None:
     """Make the folder, and refuse it unless all processes share it and can write to it."""
-    trial = folder / f".trial-{hosts.agreed(uuid.uuid4().bytes).hex()}"
+    trial = folder / f".trial-{hosts.broadcast_bytes(uuid.uuid4().bytes).hex()}"
     try:
-        with hosts.together(), _explained(folder):
+        with hosts.failing_together(), _explaining_os_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             if (free := shutil.disk_usage(folder).free) < room and free:
-                raise OSError(errno.ENOSPC, f"One takes {room:,} bytes, and {free:,} are free")
+                raise OSError(
+                    errno.ENOSPC, f"A checkpoint takes {room:,} bytes, and {free:,} are free"
+                )
             if hosts.is_leader():
                 trial.mkdir()
-        if not hosts.on_all(trial.name in os.listdir(folder)):
+        if not hosts.holds_on_all_hosts(trial.name in os.listdir(folder)):
             raise CheckpointError(
                 f"{folder} is not the same folder in every process. Give `checkpoint_dir` a path "
                 "on a file system that all hosts share."
             )
-        with hosts.together(), _explained(folder):
+        with hosts.failing_together(), _explaining_os_errors(folder):
             file = trial / uuid.uuid4().hex
             file.write_text("A trial write.\n")
             sync(file, trial)
@@ -69,7 +71,7 @@ def check_writable(folder: Path, room: int = 0) -> None:
 
 
 @contextlib.contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def _explaining_os_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

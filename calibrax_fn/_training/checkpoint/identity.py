@@ -1,7 +1,8 @@
-"""What a run is: the record in its checkpoints, and how a call of `fit` differs from it.
+"""Telling whether a call of `fit` continues the run in its folder, or is another run.
 
-The record holds what things compute, not how they are written, and is compared with a tolerance.
-So it survives another machine, a new JAX and a refactoring. docs/checkpoints.md lists its parts.
+Each checkpoint holds a record of the run: fingerprints of the data, and of what the model, the loss
+and the optimiser compute on fixed inputs. These are compared with a tolerance, so a run survives
+another machine, a new JAX and a refactoring. docs/checkpoints.md lists the parts of the record.
 """
 
 import dataclasses
@@ -13,12 +14,12 @@ import numpy as np
 
 from calibrax_fn._contract.facts import attempt
 from calibrax_fn._losses.params.marks import unmarked
-from calibrax_fn._training.checkpoint.fingerprints import alike, digest, fingerprint
+from calibrax_fn._training.checkpoint.fingerprints import are_close, digest, fingerprint
 from calibrax_fn._training.checks.probes import loss_values, optimizer_response
-from calibrax_fn._training.inputs.examples import Examples, fetch, is_class_labels, some_rows
+from calibrax_fn._training.inputs.examples import Examples, fetch, fixed_sample, is_class_labels
 from calibrax_fn._training.inputs.streams import Stream, whole_columns
 from calibrax_fn._training.monitoring import Monitor
-from calibrax_fn._training.plan import Found, Plan, sample_batches
+from calibrax_fn._training.plan import EpochPlan, FoundEpoch, sample_batches
 from calibrax_fn._training.sharding.layout import Layout, layout_of, override_caller_mesh, shard
 from calibrax_fn._training.state import TrainState, split_params
 
@@ -38,7 +39,7 @@ Change: TypeAlias = Literal[
 CHANGES: tuple[Change, ...] = get_args(Change)
 Record: TypeAlias = dict[str, Any]
 
-MODEL_ROWS = 8
+PROBE_EXAMPLES = 8
 _STREAM_ROWS = 16
 _STATE_ROWS = 1024
 # A part that is computed from others changes with them, which says nothing about the part itself.
@@ -58,7 +59,7 @@ class RunDescription(NamedTuple):
 
 
 def describe_run(
-    found: Found, examples: Examples, state: TrainState, epochs: int, monitor: Monitor | None
+    found: FoundEpoch, examples: Examples, state: TrainState, epochs: int, monitor: Monitor | None
 ) -> RunDescription:
     """Probe the data, the sampler and the optimiser now, and the model and the loss on demand."""
     fixed = _fixed_parts(found, examples, state)
@@ -66,7 +67,7 @@ def describe_run(
     return RunDescription(fixed, _parts_with_weights(found))
 
 
-def _fixed_parts(found: Found, examples: Examples, state: TrainState) -> Record:
+def _fixed_parts(found: FoundEpoch, examples: Examples, state: TrainState) -> Record:
     """A part that cannot be probed is `None` or left out."""
     labels = jax.tree.map(
         lambda x: np.asarray(x, np.int64) if is_class_labels(x) else x, examples.labels
@@ -74,42 +75,42 @@ def _fixed_parts(found: Found, examples: Examples, state: TrainState) -> Record:
     record = {"inputs": _inputs(examples), "labels": fingerprint(labels)}
     if (plan := found.plan) is None:
         return record
-    with override_caller_mesh(plan.recipe.layout, state):
+    with override_caller_mesh(plan.config.layout, state):
         key = jax.random.key(0, impl="threefry2x32")
         batches = sample_batches(plan, key, found.examples)
     return record | {
         "batch_size": plan.batch_size,
-        "accumulation_steps": plan.group,
+        "accumulation_steps": plan.accumulation_steps,
         "sampler": digest((batches.indices, batches.mask)),
         "optimizer": attempt(lambda: _optimizer(plan, state)),
     }
 
 
 def _inputs(examples: Examples) -> Record:
-    """All of arrays, but only a few examples of a stream that must load them one by one."""
+    """Fingerprint arrays whole, but only a few examples of a stream that loads them one by one."""
     inputs = examples.inputs
     whole = whole_columns(inputs) if isinstance(inputs, Stream) else inputs
     return {
         "size": examples.size,
-        "sample": fingerprint(fetch(inputs, some_rows(examples.size, _STREAM_ROWS))),
+        "sample": fingerprint(fetch(inputs, fixed_sample(examples.size, _STREAM_ROWS))),
         "all": None if whole is None else fingerprint(whole),
     }
 
 
-def _optimizer(plan: Plan, state: TrainState) -> Record:
+def _optimizer(plan: EpochPlan, state: TrainState) -> Record:
     response = optimizer_response(plan.probes, split_params(state.model, state.loss_params)[0])
     curve = np.nan_to_num(response[:, 0].sum(1))
     return {"curve": curve.tolist(), "peak": np.nan_to_num(response[curve.argmax()]).tolist()}
 
 
-def _parts_with_weights(found: Found) -> Callable[[TrainState], Record]:
+def _parts_with_weights(found: FoundEpoch) -> Callable[[TrainState], Record]:
     if (plan := found.plan) is None:
         return lambda _: {}
     inputs, labels, size = found.examples
-    sample = jax.device_get(fetch(inputs, some_rows(size, MODEL_ROWS)))
+    sample = jax.device_get(fetch(inputs, fixed_sample(size, PROBE_EXAMPLES)))
 
     def describe(state: TrainState) -> Record:
-        with override_caller_mesh(plan.recipe.layout, state):
+        with override_caller_mesh(plan.config.layout, state):
             outputs = attempt(lambda: jax.device_get(plan.probes.model(state, sample)[:2]))
             if outputs is None:
                 return {}
@@ -124,16 +125,20 @@ def _parts_with_weights(found: Found) -> Callable[[TrainState], Record]:
 def describe_state(state: TrainState) -> Record:
     """The entry that lets a later call recognise this state as one of the run's own.
 
-    A first state is made again by every run of a script, perhaps with other rounding. A later one
-    can only have been loaded or returned, and has the very same bits.
+    The initial state is built anew each time a script runs, perhaps with other rounding, so it gets
+    a fingerprint. A later state was loaded or returned by `fit`, so an exact hash will do.
     """
     leading = jax.tree.map(_leading_rows, unmarked(dataclasses.replace(state, remainders=None)))
-    first = moment(state) == (0, 0)
-    return {moment_name(*moment(state)): fingerprint(leading) if first else digest(leading)}
+    first = epoch_and_position(state) == (0, 0)
+    return {
+        checkpoint_name(*epoch_and_position(state)): fingerprint(leading)
+        if first
+        else digest(leading)
+    }
 
 
 def _leading_rows(leaf: Any) -> Any:
-    """Enough to tell one state from another, and little to gather of a sharded table."""
+    """Enough rows to tell two states apart, without gathering a whole sharded table."""
     if not leaf.ndim or len(leaf) <= _STATE_ROWS:
         rows = leaf
     elif getattr(leaf, "is_fully_replicated", True):
@@ -144,23 +149,24 @@ def _leading_rows(leaf: Any) -> Any:
     return shard(Layout(layout_of(leaf).mesh), rows) if spread else rows
 
 
-def moment(state: TrainState) -> tuple[int, int]:
-    """How far a run has come: its epochs, and the batches of the next."""
+def epoch_and_position(state: TrainState) -> tuple[int, int]:
+    """The epochs finished, and the batches finished of the next one."""
     return int(state.epoch), int(state.position)
 
 
-def moment_name(epoch: int, position: int) -> str:
-    """The name of a moment in a record, and of its checkpoint."""
+def checkpoint_name(epoch: int, position: int) -> str:
+    """The name of a checkpoint's folder, and of its state in the run's record."""
     return f"epoch-{epoch:06d}" + (f"-batch-{position:09d}" if position else "")
 
 
 def is_own_state(record: Record, entry: Record) -> bool:
     """Whether the run has been in the state that `describe_state` gave this entry for."""
-    ((name, now),) = entry.items()
-    then = record["states"].get(name)
-    if then is None:
+    ((name, current),) = entry.items()
+    saved = record["states"].get(name)
+    if saved is None:
+        # Releases 0.1 and 0.2 recorded no states, so any up to their last checkpoint is accepted.
         return name <= record.get("unrecorded_until", "")
-    return then == now if isinstance(now, str) else alike(then, now, 1e-4)
+    return saved == current if isinstance(current, str) else are_close(saved, current, 1e-4)
 
 
 def differences(saved: Record, current: Record, probe_again: Callable[[], Record]) -> list[Change]:
@@ -189,23 +195,23 @@ def _changed_parts(first: Record, second: Record) -> set[str]:
             return not _same_inputs(a, b)
         if name == "optimizer":
             return not _same_optimizer(a, b, longer=second["epochs"] > first["epochs"])
-        return not alike(a, b, _TOLERANCES[name]) if name in _TOLERANCES else a != b
+        return not are_close(a, b, _TOLERANCES[name]) if name in _TOLERANCES else a != b
 
     return set(filter(differs, CHANGES))
 
 
 def _same_inputs(a: Record, b: Record) -> bool:
     parts = [part for part in ("sample", "all") if a[part] and b[part]]
-    return a["size"] == b["size"] and all(alike(a[part], b[part], 2e-5) for part in parts)
+    return a["size"] == b["size"] and all(are_close(a[part], b[part], 2e-5) for part in parts)
 
 
 def _same_optimizer(a: Record, b: Record, *, longer: bool) -> bool:
-    """For a longer run a schedule may be stretched, if it has the same peak."""
+    """Whether the updates agree. A `longer` run may stretch a schedule, if it keeps the peak."""
     (curve, peak), (other_curve, other_peak) = ((x["curve"], np.array(x["peak"])) for x in (a, b))
 
     def same_peak(tolerance: float) -> bool:
-        room = tolerance * peak[:1]
-        return peak.shape == other_peak.shape and bool((abs(peak - other_peak) <= room).all())
+        atol = tolerance * peak[:1]
+        return peak.shape == other_peak.shape and bool((abs(peak - other_peak) <= atol).all())
 
     if np.allclose(curve, other_curve, rtol=0, atol=1e-4 * max(curve)) and same_peak(1e-4):
         return True

@@ -18,8 +18,8 @@ from calibrax_fn._training.checkpoint.identity import (
     Change,
     Record,
     RunDescription,
-    moment,
-    moment_name,
+    checkpoint_name,
+    epoch_and_position,
 )
 from calibrax_fn._training.checkpoint.saving import Progress, read_state, write_state
 from calibrax_fn._training.checkpoint.storage import DamagedCheckpointError
@@ -38,7 +38,7 @@ _WHAT_DIFFERS = {
 
 
 class RunFolder(NamedTuple):
-    """A folder that this call of `fit` has to itself, and what the call is."""
+    """A folder that this call of `fit` has locked, and the description of its run."""
 
     path: Path
     keep_last: int | None
@@ -55,7 +55,7 @@ class Resumed(NamedTuple):
 
 @typechecked
 def latest_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
-    """The path of the newest whole checkpoint that `fit` wrote. Damaged ones give a warning.
+    """The path of the newest intact checkpoint that `fit` wrote. Damaged ones give a warning.
 
     >>> cfn.latest_checkpoint("finished-run").name
     'epoch-000003'
@@ -86,15 +86,15 @@ def best_checkpoint(checkpoint_dir: str | os.PathLike) -> Path:
     best = best_epoch(storage.read_record(latest_checkpoint(checkpoint_dir))["history"])
     if best is None:
         raise ValueError(f"No epoch in {checkpoint_dir} is marked best: pass `monitor` to `fit`.")
-    return local_path(checkpoint_dir) / moment_name(best, 0)
+    return local_path(checkpoint_dir) / checkpoint_name(best, 0)
 
 
 @contextlib.contextmanager
-def claimed(checkpoint_dir: str | os.PathLike) -> Iterator[Path]:
+def locked_folder(checkpoint_dir: str | os.PathLike) -> Iterator[Path]:
     """The folder, locked. Its path is absolute, so that a change of directory cannot move it."""
     path = local_path(checkpoint_dir).resolve()
     storage.check_path(path)
-    with hosts.together():
+    with hosts.failing_together():
         if path.exists() and not path.is_dir():
             raise CheckpointError(f"{path} is a file: give the run a folder of its own.")
     with locked(path / ".lock", path):
@@ -116,7 +116,7 @@ def resume(
         return Resumed(state, Progress([], {}, folder.run.fixed | {"states": given_state}), [])
     latest, (history, log, saved) = read_state(latest_checkpoint(folder.path), state)
     if saved is None:
-        saved = {"states": {}, "unrecorded_until": moment_name(*moment(latest))}
+        saved = {"states": {}, "unrecorded_until": checkpoint_name(*epoch_and_position(latest))}
 
     def record_of(run: RunDescription) -> Record:
         return run.fixed | run.with_weights(latest)
@@ -131,8 +131,8 @@ def resume(
     _check_allowed(folder.path, changes, allowed)
     record = saved | folder.run.fixed | {"monitor": current["monitor"] or saved.get("monitor")}
     record["states"] = saved["states"] | given_state
-    if "state" in changes and moment(state) >= moment(latest):
-        latest, log = state, log if moment(state) == moment(latest) else {}
+    if "state" in changes and epoch_and_position(state) >= epoch_and_position(latest):
+        latest, log = state, log if epoch_and_position(state) == epoch_and_position(latest) else {}
     return Resumed(latest, Progress(history, log, record), changes)
 
 
@@ -172,16 +172,16 @@ def check_room(folder: RunFolder, state: TrainState) -> None:
 
 def save(folder: RunFolder, state: TrainState, progress: Progress) -> None:
     """Write a checkpoint, and only then drop those that are neither recent nor best."""
-    now, keep_last, record = moment(state), folder.keep_last, progress.run or {}
+    now, keep_last, record = epoch_and_position(state), folder.keep_last, progress.run or {}
     record["states"].update(identity.describe_state(state))
     # What earlier weights computed must not stand in for a probe that fails now.
     probed = dict.fromkeys(("augment", "model", "loss")) | folder.run.with_weights(state)
-    write_state(folder.path / moment_name(*now), state, progress._replace(run=record | probed))
+    write_state(folder.path / checkpoint_name(*now), state, progress._replace(run=record | probed))
     if keep_last is None or not hosts.is_leader():
         return
     past = sorted(item for item in _checkpoints(folder.path).items() if item[0] <= now)
-    # Should the newest be damaged, the run goes back to an earlier one, and to its best.
-    recent = [moment[0] for moment, _ in past[-keep_last:]]
+    # If the newest is damaged, the run falls back on an earlier one, so its best is kept too.
+    recent = [epoch for (epoch, _), _ in past[-keep_last:]]
     best = {best_epoch([e for e in progress.history if e["epoch"] <= epoch]) for epoch in recent}
     for (epoch, position), path in past[:-keep_last]:
         if position or epoch not in best:

@@ -27,11 +27,11 @@ from calibrax_fn._training.state import TrainState, get_model, init_train_state
 
 
 class Progress(NamedTuple):
-    """What `fit` has seen so far: whole epochs, and each batch of the one under way."""
+    """The metrics so far: one entry per finished epoch, and per batch of the current one."""
 
     history: History
     log: dict[str, list[Any]]
-    run: dict[str, Any] | None = None  # What the run is. Releases 0.1 and 0.2 did not record it.
+    run: dict[str, Any] | None = None  # See `identity`. Releases 0.1 and 0.2 did not record it.
 
 
 @typechecked
@@ -93,7 +93,7 @@ def load_model(
 
 
 def write_state(path: Path, state: TrainState, progress: Progress) -> None:
-    """Save the state, with what led to it."""
+    """Save the state, with the history and the record of its run."""
     leaves = _by_name(state)
     described = [
         _describe(name, leaf) | {"weak": jax.typeof(leaf).weak_type} for name, leaf in leaves
@@ -105,12 +105,14 @@ def write_state(path: Path, state: TrainState, progress: Progress) -> None:
 
 
 def read_state(path: Path, like: TrainState) -> tuple[TrainState, Progress]:
-    """Load a state to train on, with what led to it."""
+    """Load a state to resume from, with the history and the record of its run."""
     record = storage.verify(path)
     state = _read_fields(path, record, like, [field.name for field in dataclasses.fields(like)])
-    then, now = record["environment"], environment()
+    recorded, current = record["environment"], environment()
     changes = [
-        f"{k} was {then[k]!r} and is {now[k]!r}" for k in now if then.get(k, now[k]) != now[k]
+        f"{k} was {recorded[k]!r} and is {current[k]!r}"
+        for k in current
+        if recorded.get(k, current[k]) != current[k]
     ]
     if changes:
         warnings.warn(
@@ -135,7 +137,8 @@ def _read_fields(
         if chosen(entry["name"])
     }
     wanted = {name: leaf for name, leaf in _by_name(like) if chosen(name)}
-    # Releases 0.1 and 0.2 kept no remainders for weights in bfloat16, and their moments in that.
+    # Releases 0.1 and 0.2 kept no remainders for weights in bfloat16, and the optimiser's
+    # moments for them were in bfloat16 too.
     if "settings" not in record and like.remainders is not None and "remainders" in fields:
         like = dataclasses.replace(like, remainders=jax.tree.map(jnp.zeros_like, like.remainders))
         wanted = {name: x for name, x in wanted.items() if not name.startswith(".remainders")}
@@ -143,8 +146,8 @@ def _read_fields(
             if name.startswith(".opt_state") and entry["dtype"] == "bfloat16" and name in wanted:
                 entry["dtype"] = str(wanted[name].dtype)
     for name in [*wanted, *saved]:
-        has = _shown(saved[name][1]) if name in saved else "absent"
-        needs = _shown(_describe(name, wanted[name])) if name in wanted else "absent"
+        has = _dtype_and_shape(saved[name][1]) if name in saved else "absent"
+        needs = _dtype_and_shape(_describe(name, wanted[name])) if name in wanted else "absent"
         if has != needs:
             raise CheckpointError(
                 f"{path} is from another model, loss or optimiser: the leaf `state{name}` is "
@@ -175,24 +178,24 @@ def _read_fields(
     return jax.tree.structure(like).unflatten(restore(*item) for item in _by_name(like))
 
 
-def _check_settings(path: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
-    for name in sorted(then.keys() & now.keys()):
-        if then[name] != now[name]:
+def _check_settings(path: Path, recorded: dict[str, Any], current: dict[str, Any]) -> None:
+    for name in sorted(recorded.keys() & current.keys()):
+        if recorded[name] != current[name]:
             raise CheckpointError(
-                f"{path} was trained with `model{name}` at {then[name]!r}, but here it is "
-                f"{now[name]!r}, and its weights would give other embeddings. Build the model as "
-                "it was built for training."
+                f"{path} was trained with `model{name}` at {recorded[name]!r}, but here it is "
+                f"{current[name]!r}, and its weights would give other embeddings. Build the "
+                "model as it was built for training."
             )
 
 
 def _storable(leaf: Array) -> Array | np.ndarray:
-    """NumPy for what every process has whole. Of the rest, each process writes its own shards."""
+    """NumPy if it is replicated. Of a sharded array, each process writes its own shards."""
     data = jax.random.key_data(leaf) if is_typed_key(leaf) else leaf
     return np.asarray(data) if data.is_fully_replicated else data
 
 
 def _by_name(tree: PyTree) -> list[tuple[str, Array]]:
-    # Marks are left out of the names, so a model loads whether or not it is marked.
+    # Wrappers such as `Frozen` are left out of the names, so a model loads with or without them.
     leaves = jax.tree.leaves_with_path(unmarked(tree))
     return [(jax.tree_util.keystr(path), _as_array(leaf)) for path, leaf in leaves]
 
@@ -205,5 +208,5 @@ def _describe(name: str, leaf: Array) -> dict[str, Any]:
     return {"name": name, "shape": list(leaf.shape), "dtype": str(leaf.dtype)}
 
 
-def _shown(entry: dict[str, Any]) -> str:
+def _dtype_and_shape(entry: dict[str, Any]) -> str:
     return f"{entry['dtype']}{entry['shape']}"

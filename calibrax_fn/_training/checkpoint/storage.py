@@ -26,7 +26,9 @@ from calibrax_fn._training.sharding import hosts
 
 FORMAT_VERSION = 1
 MANIFEST = "calibrax_fn.json"
-_OURS = re.compile(r"arrays-[0-9a-f]{32}(\.orbax-checkpoint-tmp.*)?|calibrax_fn\.json(\.partial)?")
+_OWN_FILE = re.compile(
+    r"arrays-[0-9a-f]{32}(\.orbax-checkpoint-tmp.*)?|calibrax_fn\.json(\.partial)?"
+)
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -36,39 +38,41 @@ class DamagedCheckpointError(CheckpointError):
 def write(path: Path, arrays: dict[str, Any], record: dict[str, Any]) -> None:
     """Store `arrays` and a JSON `record`. Whatever goes wrong, the old checkpoint stays whole.
 
-    With several processes, all call this. Each writes its shards and reads them back, and the
-    first commits.
+    With several processes, all call this. Each writes its shards and reads them back, and
+    process 0 commits.
     """
     check_path(path)
-    with hosts.together():
-        if path.exists() and not _is_ours(path):
+    with hosts.failing_together():
+        if path.exists() and not _holds_only_checkpoint(path):
             raise CheckpointError(f"{path} exists and is not a checkpoint, so it is left alone.")
         path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path.with_name(f".{path.name}.lock"), path):
-        # A first save is built out of sight, so that `path` never exists half-written.
+        # A first save is built under a hidden name, so that `path` never exists half-written.
         folder = path if path.exists() else path.with_name(f".{path.name}.partial")
-        name = f"arrays-{hosts.agreed(uuid.uuid4().bytes).hex()}"
+        name = f"arrays-{hosts.broadcast_bytes(uuid.uuid4().bytes).hex()}"
         staged = folder / f"{MANIFEST}.partial"
         try:
             check_writable(folder)
             _write_arrays(folder / name, arrays)
-            with hosts.together():
-                _prove(folder / name, arrays)
+            with hosts.failing_together():
+                _check_reads_back(folder / name, arrays)
                 if hosts.is_leader():
                     _stage_manifest(staged, name, record)
         except BaseException:
             if hosts.is_leader() and folder == path:
-                _sweep(folder, lambda entry: entry.startswith(name) or entry == staged.name)
+                _remove_own_files(
+                    folder, lambda entry: entry.startswith(name) or entry == staged.name
+                )
             elif hosts.is_leader() and folder.exists():
                 remove(folder)
             raise
-        with hosts.together():
+        with hosts.failing_together():
             if hosts.is_leader():
                 _commit(staged, name, path)
 
 
 def check_path(path: Path) -> None:
-    """Refuse a path that Orbax would take for another."""
+    """Refuse a path that Orbax would misread."""
     for part in ["**", "\\"] if os.name == "posix" else ["**"]:
         if part in str(path):
             raise CheckpointError(
@@ -78,11 +82,11 @@ def check_path(path: Path) -> None:
 
 
 def _write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
-    # Orbax takes the path for a pattern when it merges its database, so `[64, 32]` matches nothing.
+    # Orbax globs the path to merge its OCDBT database, and finds nothing under `[64, 32]`.
     _orbax().PyTreeCheckpointer(use_ocdbt=not glob.has_magic(str(folder))).save(folder, arrays)
 
 
-def _prove(folder: Path, arrays: dict[str, Any]) -> None:
+def _check_reads_back(folder: Path, arrays: dict[str, Any]) -> None:
     """Read the arrays back as a later run would, and compare their bytes."""
 
     def local_bytes(array: Any) -> list[np.ndarray]:
@@ -117,7 +121,7 @@ def _commit(staged: Path, name: str, path: Path) -> None:
     folder = staged.parent
     staged.replace(folder / MANIFEST)
     sync(folder)
-    _sweep(folder, lambda entry: entry not in (name, MANIFEST))
+    _remove_own_files(folder, lambda entry: entry not in (name, MANIFEST))
     if folder != path:
         folder.rename(path)
         sync(path.parent)
@@ -161,7 +165,7 @@ def verify(path: Path) -> dict[str, Any]:
 
 
 def read_arrays(folder: Path, shardings: dict[str, Any]) -> dict[str, Any]:
-    """Some of the arrays in a checkpoint's subfolder: so sharded or, for `None`, as NumPy."""
+    """Read the named arrays, each with the given sharding or, for `None`, as NumPy."""
     ocp = _orbax()
     if not shardings:
         return {}
@@ -195,20 +199,20 @@ def readable(folder: Path) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """Delete a checkpoint, but no file that someone else has put in its folder."""
     (path / MANIFEST).unlink(missing_ok=True)
-    _sweep(path, lambda _: True)
+    _remove_own_files(path, lambda _: True)
     if not any(path.iterdir()):
         path.rmdir()
 
 
-def _is_ours(path: Path) -> bool:
+def _holds_only_checkpoint(path: Path) -> bool:
     """Whether `path` is a checkpoint, what a killed save left of one, or an empty folder."""
     names = [entry.name for entry in path.iterdir()] if path.is_dir() else [""]
-    return MANIFEST in names or all(map(_OURS.fullmatch, names))
+    return MANIFEST in names or all(map(_OWN_FILE.fullmatch, names))
 
 
-def _sweep(folder: Path, unwanted: Callable[[str], bool]) -> None:
+def _remove_own_files(folder: Path, unwanted: Callable[[str], bool]) -> None:
     for entry in list(folder.iterdir()):
-        if _OURS.fullmatch(entry.name) and unwanted(entry.name):
+        if _OWN_FILE.fullmatch(entry.name) and unwanted(entry.name):
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 

@@ -1,4 +1,4 @@
-"""Naming what is wrong with the data while it is concrete. Under `jit` it could only be NaN."""
+"""Checks of the data while it is concrete. Under `jit`, bad data could only show as NaN."""
 
 import warnings
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from calibrax_fn._training.inputs.examples import fetch, is_class_labels, named_
 from calibrax_fn._training.model.forward import forward
 from calibrax_fn._training.state import TrainState, unpacked
 
-_FEW, _MANY = 0.05, 0.2
+_ALMOST_NONE, _MOST_UNSEEN = 0.05, 0.2
 
 
 def check_finite(inputs: PyTree, labels: PyTree, rows: np.ndarray | None = None) -> None:
@@ -69,37 +69,41 @@ def check_batches(facts: Facts, batches: Batches, labels: PyTree) -> None:
     indices, mask = np.asarray(batches.indices), np.asarray(batches.mask)
     count, batch_size = indices.shape
     _, classes, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    # A seat is one class in one batch.
-    seats, sizes = np.unique(
+    # Each (class, batch) pair that occurs, as `class * count + batch`, and its number of rows.
+    pairs, sizes = np.unique(
         (classes[indices] * count + np.arange(count)[:, None])[mask], return_counts=True
     )
-    room = min(filter(None, (fact.get("max_positives") for fact in facts)), default=batch_size)
-    if sizes.max() - 1 > room:
+    max_positives = min(
+        filter(None, (fact.get("max_positives") for fact in facts)), default=batch_size
+    )
+    if sizes.max() - 1 > max_positives:
         raise ValueError(
             f"A batch gives an anchor {sizes.max() - 1} positives, but the miner has "
-            f"`max_positives={room}`: raise it, or use `class_balanced`."
+            f"`max_positives={max_positives}`: raise it, or use `class_balanced`."
         )
     # The rows that each pair loss compares: one set with itself, or with a reference set.
     sides = [fact["sides"] for fact in facts if fact.get("sides")]
-    paired = sizes[sizes > 1].sum() / sizes.sum()
-    if [batch_size] in sides and paired < _FEW:
+    with_positives = sizes[sizes > 1].sum() / sizes.sum()
+    if [batch_size] in sides and with_positives < _ALMOST_NONE:
         warnings.warn(
-            f"Only {paired:.1%} of the rows have a positive in their batch, so a pair loss has "
-            "little to learn from. Pass `sampler=class_balanced(...)` to `make_train_epoch`.",
+            f"Only {with_positives:.1%} of the rows have a positive in their batch, so a pair "
+            "loss has little to learn from. Pass `sampler=class_balanced(...)` to "
+            "`make_train_epoch`.",
             stacklevel=2,
         )
-    mixed = (np.bincount(seats % count, minlength=count) > 1).mean()
-    from_batch = any(len(set(rows)) == 1 for rows in sides)
-    if (from_batch and mixed < _FEW) or (facts and len(class_sizes) == 1):
+    with_negatives = (np.bincount(pairs % count, minlength=count) > 1).mean()
+    in_batch_negatives = any(len(set(rows)) == 1 for rows in sides)
+    if (in_batch_negatives and with_negatives < _ALMOST_NONE) or (facts and len(class_sizes) == 1):
         warnings.warn(
-            f"Only {mixed:.0%} of the batches hold two classes, so the loss has no negatives to "
-            "learn from. Check that the labels differ, and that `per_class` is below `batch_size`.",
+            f"Only {with_negatives:.0%} of the batches hold two classes, so the loss has no "
+            "negatives to learn from. Check that the labels differ, and that `per_class` is below "
+            "`batch_size`.",
             stacklevel=2,
         )
     drawn = np.bincount(classes[np.unique(indices[mask])], minlength=len(class_sizes))
-    in_every_batch = np.bincount(seats // count, minlength=len(class_sizes)) == count
+    in_every_batch = np.bincount(pairs // count, minlength=len(class_sizes)) == count
     left_out = (class_sizes - drawn)[in_every_batch & (drawn <= class_sizes / 2)].sum()
-    if left_out >= _MANY * len(classes):
+    if left_out >= _MOST_UNSEEN * len(classes):
         warnings.warn(
             f"The sampler leaves {left_out / len(classes):.0%} of the rows unseen in each epoch. "
             f"The largest class has {class_sizes.max() / len(classes):.0%} of the rows, but "

@@ -1,4 +1,4 @@
-"""The one way in for inputs and labels: arrays with an example in each row, or a stream."""
+"""Converting and checking inputs and labels: arrays with an example in each row, or a stream."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -75,8 +75,8 @@ def fetch(inputs: PyTree, rows: np.ndarray) -> PyTree:
     return load(inputs, rows) if isinstance(inputs, Stream) else take(inputs, rows)
 
 
-def some_rows(size: int, count: int) -> Integer[np.ndarray, "count"]:
-    """Rows at random, the same ones on any machine. They repeat only if there are too few."""
+def fixed_sample(size: int, count: int) -> Integer[np.ndarray, "count"]:
+    """`count` random indices, the same on any machine. They repeat only if `size` is too small."""
     # NumPy promises never to change what this generator draws.
     draws = np.random.RandomState(0).randint(size, size=8 * count)
     return np.resize(list(dict.fromkeys(draws.tolist())), count)

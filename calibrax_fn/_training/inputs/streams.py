@@ -78,7 +78,7 @@ def streamed_if_needed(inputs: Any) -> Any:
 
 
 def _by_position(source: Any) -> Any:
-    """A list is one of examples, which may be millions, and is left as it is."""
+    """Convert columns to arrays. A list holds examples, perhaps millions, and is left as it is."""
     return source if isinstance(source, list) else jax.tree.map(by_position, source)
 
 
@@ -91,13 +91,13 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _is_columns(source: Any) -> bool:
-    """Whether it is arrays with an example in each row. A list is one of examples."""
+    """Whether it is arrays with an example in each row. A list holds examples instead."""
     leaves = [] if isinstance(source, list) else jax.tree.leaves(source)
     return bool(leaves) and all(eqx.is_array(leaf) and leaf.ndim for leaf in leaves)
 
 
 def whole_columns(data: Stream) -> PyTree:
-    """All the examples as arrays, if the source has them so. Otherwise `None`."""
+    """All the examples as arrays, if the source is arrays with no `transform`. Otherwise `None`."""
     return data.source if data.transform is None and _is_columns(data.source) else None
 
 
@@ -118,12 +118,12 @@ def _one_by_one(data: Stream, rows: Integer[np.ndarray, "*rows"], columns: bool)
     for place, index in zip(np.ndindex(rows.shape), rows.ravel().tolist(), strict=True):
         example = _example(data, index, columns)
         if first is None:
-            first = index, _outline(example)
+            first = index, _dtypes_and_shapes(example)
             loaded = jax.tree.map(lambda x: np.empty(rows.shape + x.shape, x.dtype), example)
-        if _outline(example) != first[1]:
+        if _dtypes_and_shapes(example) != first[1]:
             raise ValueError(
                 f"All examples must have one shape and dtype, but example {index} is "
-                f"{_outline(example)} and example {first[0]} is {first[1]}."
+                f"{_dtypes_and_shapes(example)} and example {first[0]} is {first[1]}."
             )
         for target, leaf in zip(*map(jax.tree.leaves, (loaded, example)), strict=True):
             target[place] = leaf
@@ -152,7 +152,7 @@ def _check_numbers(example: PyTree, index: int, item: Any) -> None:
         )
 
 
-def _outline(example: PyTree) -> PyTree:
+def _dtypes_and_shapes(example: PyTree) -> PyTree:
     return jax.tree.map(lambda x: (x.dtype, x.shape), example)
 
 

@@ -20,7 +20,7 @@ def apply_equinox(
 
 
 def with_keys(batch: PyTree, key: Key) -> tuple[PyTree, Any]:
-    """Each example with a key of its own, which stays the same however the batch is cut."""
+    """Each example with a key of its own, which stays the same however the batch is split."""
     return batch, jax.random.split(mappable(key), len(jax.tree.leaves(batch)[0]))
 
 

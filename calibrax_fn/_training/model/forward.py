@@ -29,9 +29,9 @@ def forward(
     frozen = frozen_parts(model)
     model = map_frozen(eqx.nn.inference_mode, unpacked(model))
     model_state, inputs = unpacked(state.model_state), split_along(inputs, 0)
-    in_parts = micro_batch_size is not None and len(jax.tree.leaves(inputs)[0]) > micro_batch_size
-    # Keys drawn for the whole batch give dropout the masks that it would have had uncut.
-    keyed = in_parts and state.apply is apply_equinox
+    is_split = micro_batch_size is not None and len(jax.tree.leaves(inputs)[0]) > micro_batch_size
+    # Keys drawn for the whole batch give dropout the same masks with or without micro-batches.
+    keyed = is_split and state.apply is apply_equinox
 
     def run(model_state: PyTree, batch: PyTree, key: Key) -> tuple[PyTree, PyTree]:
         net, batch = (
@@ -46,7 +46,7 @@ def forward(
                 emb, model_state = state.apply(net, model_state, batch, key, inference=inference)
         return cast_floats(emb, "float32") if compute_dtype is not None else emb, model_state
 
-    if micro_batch_size is None or not in_parts:
+    if micro_batch_size is None or not is_split:
         emb, new_state = run(unfreeze(model_state), inputs, key)
         if isinstance(model_state, eqx.nn.State) and isinstance(new_state, eqx.nn.State):
             # A model may switch its layers to training mode itself.

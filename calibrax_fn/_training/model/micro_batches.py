@@ -30,11 +30,11 @@ def in_micro_batches(
     model_state: PyTree,
     batch: PyTree,
     key: Key,
-    most: int,
+    micro_batch_size: int,
 ) -> PyTree:
-    """The embeddings of `run(model_state, batch, key)`, for at most `most` examples at a time."""
+    """The embeddings of `run(model_state, batch, key)`, computed one micro-batch at a time."""
     size = len(jax.tree.leaves(batch)[0])
-    count = -(-size // most)
+    count = -(-size // micro_batch_size)
     # Every `count`-th example, so that each micro-batch has rows on every device of a mesh.
     rows = np.arange(size + -size % count).reshape(-1, count).T % size
 

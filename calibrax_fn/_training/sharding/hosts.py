@@ -13,28 +13,28 @@ from calibrax_fn._contract.types import is_typed_key
 
 
 def is_leader() -> bool:
-    """Whether this process does what only one should: committing, deleting, showing progress."""
+    """Whether this is process 0, which alone commits, deletes and shows progress."""
     return jax.process_index() == 0
 
 
-def agreed(value: bytes) -> bytes:
-    """The leader's value."""
+def broadcast_bytes(value: bytes) -> bytes:
+    """Process 0's value. All processes must pass one of the same length."""
     if jax.process_count() == 1:
         return value
     shared = multihost_utils.broadcast_one_to_all(np.frombuffer(value, np.uint8))
     return np.asarray(shared, np.uint8).tobytes()
 
 
-def agreed_json(value: Any) -> Any:
-    """The leader's value, of any size."""
+def broadcast_json(value: Any) -> Any:
+    """Process 0's value, of any size."""
     if jax.process_count() == 1:
         return value
     text = json.dumps(value).encode()
-    length = int.from_bytes(agreed(len(text).to_bytes(8)))
-    return json.loads(agreed(text.ljust(length)[:length]))
+    length = int.from_bytes(broadcast_bytes(len(text).to_bytes(8)))
+    return json.loads(broadcast_bytes(text.ljust(length)[:length]))
 
 
-def on_all(holds: bool) -> bool:
+def holds_on_all_hosts(holds: bool) -> bool:
     """Whether this is true in every process."""
     if jax.process_count() == 1:
         return holds
@@ -42,14 +42,14 @@ def on_all(holds: bool) -> bool:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
-    """If the block fails in one process, all raise. Else the others would wait for it for ever."""
+def failing_together() -> Iterator[None]:
+    """If the block fails in one process, raise in all, so that none hangs waiting for it."""
     try:
         yield
     except Exception:
-        on_all(False)
+        holds_on_all_hosts(False)
         raise
-    if not on_all(True):
+    if not holds_on_all_hosts(True):
         raise RuntimeError("Another process of this run has failed: see its error.")
 
 

@@ -15,14 +15,14 @@ from calibrax_fn._training.state import TrainState
 
 
 class Layout(NamedTuple):
-    """Batches are divided over all axes of the mesh. So are tables of classes, if asked."""
+    """Batches are sharded over all axes of the mesh. With `shard_classes`, so are class tables."""
 
     mesh: Mesh | None = None
     shard_classes: bool = False
 
 
 def make_layout(mesh: Mesh | None, shard_classes: bool) -> Layout:
-    """The layout, on a mesh whose axes leave the sharding of what lies in between to XLA."""
+    """The layout, with automatic mesh axes, so that XLA shards the intermediate values."""
     if mesh is None:
         if shard_classes:
             raise ValueError("`shard_classes` needs a `mesh`.")
@@ -48,7 +48,7 @@ def override_caller_mesh(
 
 
 def shard(layout: Layout, tree: PyTree) -> PyTree:
-    """`tree` with a whole copy on each device, except for tables of classes that are sharded.
+    """Replicate `tree` on the mesh, except for class tables under `shard_classes`.
 
     An optimiser's moments have the shape of the parameters' tree, so theirs are sharded too.
     """
@@ -88,7 +88,7 @@ def check_tables(layout: Layout, loss_params: PyTree) -> None:
 
 
 def local_columns(layout: Layout, batch_size: int) -> Integer[np.ndarray, "local"]:
-    """The places in a batch that this process's devices hold."""
+    """The indices within a batch that this process's devices hold."""
     columns = np.arange(batch_size)
     if layout.mesh is None:
         return columns

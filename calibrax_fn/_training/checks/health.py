@@ -1,4 +1,4 @@
-"""Noticing a run that goes through its steps and learns nothing."""
+"""Warnings for a run that takes its steps but does not learn, or that `embed` would not match."""
 
 import dataclasses
 import warnings
@@ -12,31 +12,37 @@ from jaxtyping import Float, PyTree
 
 from calibrax_fn._contract.facts import attempt
 from calibrax_fn._losses.params.marks import trainable_mask
-from calibrax_fn._training.checkpoint.identity import MODEL_ROWS
+from calibrax_fn._training.checkpoint.identity import PROBE_EXAMPLES
 from calibrax_fn._training.checks.probes import ModelOutputs
 from calibrax_fn._training.history import History
-from calibrax_fn._training.inputs.examples import fetch, is_class_labels, some_rows
+from calibrax_fn._training.inputs.examples import fetch, fixed_sample, is_class_labels
 from calibrax_fn._training.optimizers import nodes_of
-from calibrax_fn._training.plan import Found, Plan, sample_batches
+from calibrax_fn._training.plan import EpochPlan, FoundEpoch, sample_batches
 from calibrax_fn._training.sharding.layout import override_caller_mesh
 from calibrax_fn._training.state import TrainState, optimizer_step
 
-# Less than the spacing of float32 at 0.01.
+# A weight that changes by less has not moved. It is about the spacing of float32 at 0.01.
 _NO_MOVE = 1e-9
-_COLLAPSED = 0.05
+# Root mean square distances between the embeddings of different classes.
+_COLLAPSED, _NEARLY_COLLAPSED = 0.05, 0.15
 _STEPS_TO_SPREAD = 100
 
 
-def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
-    """`watch(before, after, history, epochs_left)`, to call after each epoch. It warns once."""
+def make_health_check(found: FoundEpoch, start: TrainState) -> Callable[..., None]:
+    """Build `check_health(before, after, history, epochs_left)`, to call after each epoch.
+
+    Each diagnosis below returns a message or `None`, and is warned of at most once.
+    """
     trained = jax.tree.leaves(trainable_mask((start.model, start.loss_params)))
     sizes = [leaf.size for leaf in jax.tree.leaves((start.model, start.loss_params))]
     smallest_first = [index for index in np.argsort(sizes).tolist() if trained[index]]
-    plan, warned, still_since = found.plan, set(), []
-    # Very short epochs are not all looked at, which would take as long as one of their steps.
-    stride = 1 if plan is None else 1 + 64 * plan.batch_size // found.examples.size
+    warned, stalled_since = set(), []
+    # Comparing the weights costs about one step, so short epochs are checked only now and then.
+    stride = 1 if found.plan is None else 1 + 64 * found.plan.batch_size // found.examples.size
 
-    def watch(before: TrainState | None, after: TrainState, history: History, left: int) -> None:
+    def check_health(
+        before: TrainState | None, after: TrainState, history: History, epochs_left: int
+    ) -> None:
         def check(name: str, test: Callable[[], str | None]) -> None:
             if name not in warned and (message := attempt(test)):
                 warned.add(name)
@@ -44,28 +50,29 @@ def make_watch(found: Found, start: TrainState) -> Callable[..., None]:
 
         def stalled() -> str | None:
             if before is None or _moved(before, after, smallest_first):
-                return still_since.clear()
-            still_since[:] = still_since or [int(optimizer_step(before))]
-            return _stalled(after, still_since[0], history)
+                return stalled_since.clear()
+            stalled_since[:] = stalled_since or [int(optimizer_step(before))]
+            return _stalled(after, stalled_since[0], history)
 
-        epoch, last = history[-1]["epoch"], left == 0
-        if still_since or left < 4 or epoch % stride == 0:
+        epoch, last = history[-1]["epoch"], epochs_left == 0
+        if stalled_since or epochs_left < 4 or epoch % stride == 0:
             check("stalled", stalled)
         if last:
             check("stalled", lambda: _always_zero(history))
+        plan = found.plan
         if plan is None or not (last or (epoch >= 16 and epoch.bit_count() == 1)):
             return
-        with override_caller_mesh(plan.recipe.layout, after):
+        with override_caller_mesh(plan.config.layout, after):
             check("collapsed", lambda: _collapsed(plan, found, start, after, history[-1]["loss"]))
             if last:
                 check("rescaled", lambda: _rescaled(plan, found, after))
                 check("statistics", lambda: _stale_statistics(plan, found, start, after))
 
-    return watch
+    return check_health
 
 
 def _moved(before: TrainState, after: TrainState, leaves: list[int]) -> bool:
-    """Whether a weight has changed. In a sound run the first small leaf settles it."""
+    """Whether a weight has changed. In a healthy run the first, smallest leaf already has."""
     old, new = (jax.tree.leaves((s.model, s.loss_params, s.remainders)) for s in (before, after))
     remainders = range(len(old) - len(jax.tree.leaves(before.remainders)), len(old))
     for index in [*leaves, *remainders]:
@@ -76,6 +83,7 @@ def _moved(before: TrainState, after: TrainState, leaves: list[int]) -> bool:
 
 
 def _stalled(state: TrainState, since: int, history: History) -> str | None:
+    """Whether it is a fault that no weight has moved since optimiser step `since`."""
     # A warm-up starts at 0 and a decay ends there. And at a loss of 0 there is nothing to learn.
     updates = int(optimizer_step(state)) - since
     if updates < max(2, int(optimizer_step(state)) // 100) or history[-1]["loss"] == 0:
@@ -103,7 +111,7 @@ def _always_zero(history: History) -> str | None:
     )
 
 
-def _rows_of(emb: PyTree) -> Float[np.ndarray, "rows dim"]:
+def _flattened(emb: PyTree) -> Float[np.ndarray, "rows dim"]:
     return np.hstack([np.asarray(x, np.float64).reshape(len(x), -1) for x in jax.tree.leaves(emb)])
 
 
@@ -113,33 +121,33 @@ def _spread(points: Float[np.ndarray, "rows dim"]) -> float:
 
 
 def _collapsed(
-    plan: Plan, found: Found, start: TrainState, state: TrainState, loss: float
+    plan: EpochPlan, found: FoundEpoch, start: TrainState, state: TrainState, loss: float
 ) -> str | None:
     """Whether examples of different classes lie together, and no further apart than at first."""
     inputs, labels, size = found.examples
-    rows = some_rows(size, MODEL_ROWS)
+    rows = fixed_sample(size, PROBE_EXAMPLES)
     if is_class_labels(labels):
-        rows = some_rows(size, min(size, 1024))
+        rows = fixed_sample(size, min(size, 1024))
         firsts = np.sort(np.unique(np.asarray(labels)[rows], return_index=True)[1])
-        rows = rows[firsts[:MODEL_ROWS]]
+        rows = rows[firsts[:PROBE_EXAMPLES]]
     if len(rows) < 2:
         return None
-    batch = jax.device_get(fetch(inputs, np.resize(rows, MODEL_ROWS)))
+    batch = jax.device_get(fetch(inputs, np.resize(rows, PROBE_EXAMPLES)))
 
     def spread(state: TrainState) -> float:
-        points = _rows_of(plan.probes.model(state, batch).emb)[: len(rows)]
+        points = _flattened(plan.probes.model(state, batch).emb)[: len(rows)]
         lengths = np.linalg.norm(points, axis=1, keepdims=True)
         return _spread(points if found.keeps_lengths else points / np.maximum(lengths, 1e-30))
 
     now = spread(state)
-    if now >= 3 * _COLLAPSED:
+    if now >= _NEARLY_COLLAPSED:
         return None
     first = spread(start)
     # A deep network starts out near a point, and may draw closer to it before it spreads out.
-    if first < 3 * _COLLAPSED and int(optimizer_step(state)) < _STEPS_TO_SPREAD:
+    if first < _NEARLY_COLLAPSED and int(optimizer_step(state)) < _STEPS_TO_SPREAD:
         return None
     shrunk = now <= first / 3 or now <= min(first, _COLLAPSED)
-    # With a small margin, a small cloud can be sound. Its loss is then far below its distances.
+    # With a small margin, close embeddings can be healthy. The loss is then far below the spread.
     if not shrunk or (abs(loss) < now / 4 and now > first / 30):
         return None
     return (
@@ -150,18 +158,20 @@ def _collapsed(
     )
 
 
-def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
+def _rescaled(plan: EpochPlan, found: FoundEpoch, state: TrainState) -> str | None:
     """Whether `augment` normalises the inputs, which `embed` would then get on another scale."""
-    if plan.recipe.augment is None:
+    if plan.config.augment is None:
         return None
-    batch = jax.device_get(fetch(found.examples.inputs, some_rows(found.examples.size, MODEL_ROWS)))
+    batch = jax.device_get(
+        fetch(found.examples.inputs, fixed_sample(found.examples.size, PROBE_EXAMPLES))
+    )
     augmented = plan.probes.model(state, batch).batch
-    before, after = (np.sqrt(np.square(_rows_of(x)).mean()) for x in (batch, augmented))
+    before, after = (np.sqrt(np.square(_flattened(x)).mean()) for x in (batch, augmented))
     if not before or 1 / 16 < after / before < 16:
         return None
     # A model may scale integers itself and leave floats alone, as `normalize_images` does.
     as_given, as_floats = (
-        _rows_of(plan.probes.model(state, x, augment=False).emb)
+        _flattened(plan.probes.model(state, x, augment=False).emb)
         for x in (batch, jax.tree.map(lambda x: x.astype(np.float32), batch))
     )
     if not np.linalg.norm(as_given - as_floats) <= 0.01 * np.linalg.norm(as_given):
@@ -173,8 +183,10 @@ def _rescaled(plan: Plan, found: Found, state: TrainState) -> str | None:
     )
 
 
-def _stale_statistics(plan: Plan, found: Found, start: TrainState, state: TrainState) -> str | None:
-    """Whether inference differs from training by more than the rest of a batch can explain."""
+def _stale_statistics(
+    plan: EpochPlan, found: FoundEpoch, start: TrainState, state: TrainState
+) -> str | None:
+    """Whether inference differs from training by more than dropout and batch noise explain."""
     old, new = (eqx.filter(s.model_state, eqx.is_inexact_array) for s in (start, state))
     if all(map(np.array_equal, jax.tree.leaves(old), jax.tree.leaves(new))):
         return None
@@ -187,10 +199,10 @@ def _stale_statistics(plan: Plan, found: Found, start: TrainState, state: TrainS
         batch = jax.device_get(fetch(found.examples.inputs, rows))
         return plan.probes.model(state, batch, number, inference=inference)
 
-    in_inference, in_training, advanced = _rows_of(run(state, 0, inference=True).emb), [], state
+    in_inference, in_training, advanced = _flattened(run(state, 0, inference=True).emb), [], state
     for number in range(4):
         outputs = run(advanced, number)
-        in_training.append(_rows_of(outputs.emb))
+        in_training.append(_flattened(outputs.emb))
         # Flax NNX draws dropout from a counter in the model's state, which has to advance.
         leaves = zip(*map(jax.tree.leaves, (state.model_state, outputs.model_state)), strict=True)
         model_state = jax.tree.structure(state.model_state).unflatten(
