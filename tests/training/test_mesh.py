@@ -128,3 +128,14 @@ def test_arrays_sharded_by_the_user_can_be_embedded_and_scored():
     assert (
         cfn.predict(cfn.build_gallery(sharded, LABELS), sharded).labels.tolist() == LABELS.tolist()
     )
+
+
+@pytest.mark.slow
+def test_a_wrapper_may_compute_on_the_data_under_the_callers_mesh():
+    mesh, sgd = jax.make_mesh((4,), ("data",)), optax.sgd(0.1)
+    train_epoch = cfn.make_train_epoch(cfn.supcon_loss, sgd, 16, mesh=mesh)
+    state = linear_state(sgd)
+    expected = train_epoch(state, 2 * INPUTS, LABELS)[0]
+    with jax.set_mesh(mesh):
+        trained = cfn.fit(lambda s, x, y: train_epoch(s, 2 * x, y), state, INPUTS, LABELS, 1)[0]
+    np.testing.assert_array_equal(trained.model.weight, expected.model.weight)

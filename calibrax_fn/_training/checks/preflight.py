@@ -41,7 +41,9 @@ def preflight(train_epoch: Callable[..., Any], state: TrainState, examples: Exam
         with override_caller_mesh(plan.config.layout, state):
             batches = draw_batches(plan, state, found.examples)[1]
             check_sampled(plan, batches, size)
-            state, in_memory = shard(plan.config.layout, (state, in_memory))
+            state = shard(plan.config.layout, state)
+            # A wrapper may compute on the data under a mesh of its own, which ours would not match.
+            in_memory = shard(plan.config.layout, in_memory) if found.is_unwrapped else in_memory
             check_labels(plan.config.loss, state, inputs, labels)
             traced = _trace_loss(plan, state, found.examples)
         facts, names = traced or ([], [])
