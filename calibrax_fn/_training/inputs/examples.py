@@ -1,4 +1,4 @@
-"""The one way in for inputs and labels: arrays with an example in each row, or a stream."""
+"""Converting and checking inputs and labels: arrays with an example in each row, or a stream."""
 
 import numbers
 from typing import Any, NamedTuple
@@ -28,7 +28,8 @@ class Examples(NamedTuple):
 
 def as_examples(inputs: Any, labels: Any = None) -> Examples:
     """Check what a user has passed. Columns and data frames are read by position."""
-    if isinstance(labels, list | range) and all(isinstance(x, numbers.Number) for x in labels):
+    is_sequence = isinstance(labels, list | range) or (isinstance(labels, tuple) and len(labels))
+    if is_sequence and all(isinstance(x, numbers.Number) for x in labels):
         labels = np.asarray(labels)
     inputs, labels = streamed_if_needed(inputs), jax.tree.map(by_position, labels)
     streamed = isinstance(inputs, Stream)
@@ -74,8 +75,8 @@ def fetch(inputs: PyTree, rows: np.ndarray) -> PyTree:
     return load(inputs, rows) if isinstance(inputs, Stream) else take(inputs, rows)
 
 
-def some_rows(size: int, count: int) -> Integer[np.ndarray, "count"]:
-    """Rows at random, the same ones on any machine. They repeat only if there are too few."""
+def fixed_sample(size: int, count: int) -> Integer[np.ndarray, "count"]:
+    """`count` random indices, the same on any machine. They repeat only if `size` is too small."""
     # NumPy promises never to change what this generator draws.
     draws = np.random.RandomState(0).randint(size, size=8 * count)
     return np.resize(list(dict.fromkeys(draws.tolist())), count)
