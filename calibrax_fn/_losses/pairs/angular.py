@@ -48,7 +48,9 @@ def _terms(
         return softplus(row_logsumexp(logits, block.negative) - 2 * (1 + tan2) * (a * p).sum(1))
 
     total = sum_over_positives_sharing(term, block, (rows[block.anchors], columns, tan2), by_row)
-    return total, row_count(block, block.positive)
+    count = row_count(block, block.positive)
+    # Unless it is by row, the total is the whole block's, and one anchor with terms reports it.
+    return total if by_row else jnp.where(jnp.arange(len(count)) == count.argmax(), total, 0), count
 
 
 @custom.loss(alpha=_acute)

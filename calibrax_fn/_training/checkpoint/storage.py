@@ -7,6 +7,7 @@ describes the format.
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import json
@@ -15,6 +16,7 @@ import re
 import shutil
 import tempfile
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -216,8 +218,15 @@ def _remove_own_files(folder: Path, unwanted: Callable[[str], bool]) -> None:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
+@functools.cache
 def _orbax() -> Any:
-    import orbax.checkpoint as ocp  # Slow to import, and many programs never save.
+    """Imported on first use: it is slow to import, and many programs never save."""
+    with warnings.catch_warnings():
+        # Orbax names this class as it is imported, and JAX 0.12 deprecates it.
+        warnings.filterwarnings(
+            "ignore", r"jax\.sharding\.SingleDeviceSharding", DeprecationWarning
+        )
+        import orbax.checkpoint as ocp
 
     return ocp
 

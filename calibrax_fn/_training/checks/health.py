@@ -46,7 +46,7 @@ def make_health_check(found: FoundEpoch, start: TrainState) -> Callable[..., Non
         def check(name: str, test: Callable[[], str | None]) -> None:
             if name not in warned and (message := attempt(test)):
                 warned.add(name)
-                warnings.warn(message, stacklevel=5)
+                warnings.warn(message, stacklevel=8)
 
         def stalled() -> str | None:
             if before is None or _moved(before, after, smallest_first):
@@ -144,7 +144,8 @@ def _collapsed(
         return None
     first = spread(start)
     # A deep network starts out near a point, and may draw closer to it before it spreads out.
-    if first < _NEARLY_COLLAPSED and int(optimizer_step(state)) < _STEPS_TO_SPREAD:
+    early = first < _NEARLY_COLLAPSED and int(optimizer_step(state)) < _STEPS_TO_SPREAD
+    if early and now > first / 8:
         return None
     shrunk = now <= first / 3 or now <= min(first, _COLLAPSED)
     # With a small margin, close embeddings can be healthy. The loss is then far below the spread.
