@@ -64,7 +64,9 @@ def _soft_hinge(block: Block, margin: Array, mining: str, mined: MinedIndices | 
             times = jnp.where(_selects(mining, d_ap, block.scores, margin), times, 0)
         return (times * softplus(d_ap - block.scores + margin)).sum(1), times.sum(1)
 
-    return sum_over_positives(term, block, margin=margin, mined=mined)
+    total, count = sum_over_positives(term, block, margin=margin, mined=mined)
+    # Where every triplet is a term, their number is known, and the loop need not count them.
+    return total, count if mining in ("hard", "semihard") else all_triplets(block, mined).total
 
 
 def _triplets(
