@@ -24,9 +24,11 @@ def test_one_step_is_gradient_descent_on_model_and_loss(case):
         jax.value_and_grad(lambda both: case.loss(both[1], jax.vmap(both[0])(inputs), labels))
     )(start)
     trained = cfn.get_model(new), new.loss_params
-    assert_close(
-        (log["loss"], trained), (value, jax.tree.map(lambda p, g: p - 0.1 * g, start, grads))
-    )
+    descended = jax.tree.map(lambda p, g: p - 0.1 * g, start, grads)
+    # A loss's state moves by a rule of its own.
+    weights = (eqx.filter(tree, cfn.trainable_mask(start)) for tree in (trained, descended))
+    assert_close(log["loss"], value)
+    assert_close(*weights)
     assert all(moved(start, trained))
     assert_close(log["grad_norm"], np.linalg.norm(np.concatenate(jax.tree.leaves(grads), None)))
 
