@@ -1,6 +1,5 @@
 """Every loss under every transform, on the blocked path that large batches take."""
 
-import dataclasses
 import functools
 
 import jax
@@ -143,7 +142,7 @@ class TestTransforms:
 @over((case for case in GRID if case.takes("sample_rate") and case.has_rows), "sphereface softmax")
 def test_a_table_that_is_walked_in_runs_of_classes(case):
     # 19 classes leave the last run short.
-    params = jax.tree.map(lambda x: normal(7, 19, *x.shape[1:]), case.params)
+    params = jax.tree.map(lambda x: normal(7, 19, *x.shape[1:]) if x.ndim else x, case.params)
     emb, labels, where = EMB[0], 18 - 2 * LABELS, np.arange(len(LABELS)) != 3
     shared = {"label_smoothing": 0.1, "class_weights": np.linspace(0, 3, 19, dtype="f4")}
     options = shared if case.takes("label_smoothing") else {}
@@ -156,10 +155,11 @@ def test_a_table_that_is_walked_in_runs_of_classes(case):
     assert_close(value, expected(emb, params))
     assert_close(loss(params, emb, reduction="none")[where], expected(emb, params, "none"))
     assert_close(by_emb, oracles.gradient(lambda x: expected(x, params), float64(emb)), 1e-4)
+    (weight, *rest), structure = jax.tree.flatten(params)  # The table is the first leaf.
     by_weight = oracles.gradient(
-        lambda w: expected(emb, dataclasses.replace(params, weight=w)), float64(params.weight)
+        lambda w: expected(emb, structure.unflatten([w, *rest])), float64(weight)
     )
-    assert_close(by_params.weight, by_weight, 1e-4)
+    assert_close(jax.tree.leaves(by_params)[0], by_weight, 1e-4)
 
 
 @over((case for case in GRID if case.has_rows), ONE_OF_EACH_KIND)

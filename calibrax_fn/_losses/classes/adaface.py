@@ -108,7 +108,7 @@ def adaface_loss(
         has_aux: Also return `{"params": ...}`, with the new statistics. The trainer carries them
             on.
         where: The examples that count.
-        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's ema_weight.
+        reduction: `"mean"` or `"sum"` over the terms, or `"none"` for each example's share.
         **shared: `label_smoothing`, `class_weights`, `sample_rate` and more; see
             `custom.CrossEntropyOptions`.
 
