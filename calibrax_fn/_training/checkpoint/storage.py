@@ -11,6 +11,7 @@ import functools
 import glob
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -85,7 +86,18 @@ def check_path(path: Path) -> None:
 
 def _write_arrays(folder: Path, arrays: dict[str, Any]) -> None:
     # Orbax globs the path to merge its OCDBT database, and finds nothing under `[64, 32]`.
-    _orbax().PyTreeCheckpointer(use_ocdbt=not glob.has_magic(str(folder))).save(folder, arrays)
+    checkpointer = _orbax().PyTreeCheckpointer(use_ocdbt=not glob.has_magic(str(folder)))
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_not_about_merging)
+    try:
+        checkpointer.save(folder, arrays)
+    finally:
+        logger.removeFilter(_is_not_about_merging)
+
+
+def _is_not_about_merging(record: logging.LogRecord) -> bool:
+    """Orbax warns that it has no database to merge even when it was told to write none."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _check_reads_back(folder: Path, arrays: dict[str, Any]) -> None:
